@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: each Triton kernel beside its PyTorch reference."""

@@ -1,0 +1,121 @@
+"""The one door to Triton: whether to use it, on what hardware, and how to launch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+try:
+    import triton
+    import triton.language as tl
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+except ImportError:  # Triton has no wheels beyond Linux; the references run without it
+    triton = tl = gdc_launch_dependents = gdc_wait = None
+
+Pointer: TypeAlias = Any  # a tensor argument, as a kernel sees it
+Block: TypeAlias = Any  # a value inside a kernel
+
+_triton_override: ContextVar[bool | None] = ContextVar("triton_override", default=None)
+_compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:
+    """`triton.jit`. Arguments named as `varying` never cause a recompile, whatever their value."""
+    if triton is None:
+        return lambda function: function
+    decorate: Callable[[Callable[..., Any]], Any] = triton.jit(do_not_specialize=list(varying))
+    return decorate
+
+
+@dataclass(frozen=True)
+class Hardware:
+    capability: int  # 90 for Hopper
+    processors: int
+    shared_memory: int  # bytes that one program may use
+
+
+INTERPRETER = Hardware(capability=0, processors=4, shared_memory=1 << 20)
+
+
+@functools.cache
+def hardware(device: torch.device) -> Hardware:
+    if device.type != "cuda":
+        return INTERPRETER
+    card = torch.cuda.get_device_properties(device)
+    return Hardware(
+        card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
+    )
+
+
+def uses_triton(tensor: torch.Tensor) -> bool:
+    """Kernels on a GPU, references elsewhere."""
+    override = _triton_override.get()
+    return tensor.is_cuda if override is None else override
+
+
+@contextmanager
+def forcing_triton(enabled: bool) -> Iterator[None]:
+    """Choose kernels or references whatever the device. On a CPU, set TRITON_INTERPRET=1 first."""
+    token = _triton_override.set(enabled)
+    try:
+        yield
+    finally:
+        _triton_override.reset(token)
+
+
+def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Run a kernel whose first argument is a tensor and whose last is `CHAINED: tl.constexpr`.
+
+    From Hopper on, a kernel may start while the one before it drains, so it must call
+    `await_inputs(CHAINED)` before it touches anything but weights.
+    """
+    chained = hardware(args[0].device).capability >= 90
+    if chained:
+        options["launch_pdl"] = True
+    if (pending := _compiling.get()) is not None:
+        pending.append(function.warmup(*args, grid=grid, CHAINED=chained, **options))
+    else:
+        function[grid](*args, CHAINED=chained, **options)
+
+
+@contextmanager
+def compiling_in_parallel() -> Iterator[list[Any]]:
+    """Inside, `launch` only compiles, on every core. Outputs are left unwritten."""
+    compiled: list[Any] = []
+    token = _compiling.set(compiled)
+    try:
+        with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+            yield compiled
+    finally:
+        _compiling.reset(token)
+
+
+@kernel()
+def await_inputs(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        gdc_wait()
+
+
+@kernel()
+def release_next(CHAINED: tl.constexpr) -> None:
+    """Let the next kernel take its place on the chip. It still waits for this one's results."""
+    if CHAINED:
+        gdc_launch_dependents()
+
+
+def cdiv(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def next_power_of_2(value: int) -> int:
+    return 1 << (value - 1).bit_length()
+
+
+__all__ = ["tl"]

@@ -1,0 +1,1 @@
+"""The blocks that models are built from. They hide number formats and the cache."""

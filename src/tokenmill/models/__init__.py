@@ -1,0 +1,1 @@
+"""Model factories: one short file per family."""

@@ -1,0 +1,1 @@
+"""Number formats, and readers for the configs that name them."""

@@ -1,0 +1,1 @@
+"""Sequences, pages, the prefix cache and the plan for the next step. No torch."""

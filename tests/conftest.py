@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def kernel_device(device):
+    """Where Triton kernels run: the GPU, or the interpreter on a machine without one."""
+    from tokenmill.kernels.launch import forcing_triton
+
+    pytest.importorskip("triton")
+    if device == "cpu" and HAS_GPU:
+        pytest.skip("kernels are compiled, not interpreted, on a machine with a GPU")
+    torch.manual_seed(0)
+    with forcing_triton(True):
+        yield device
+
+
+@pytest.fixture(scope="session")
+def checkpoints():
+    """Tiny checkpoints written by real quantizers."""
+    default = Path(__file__).parents[2] / "shared" / "checkpoints"
+    folder = Path(os.environ.get("TOKENMILL_TEST_CHECKPOINTS", default))
+    if not folder.is_dir():
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"no test checkpoints in {folder}; set TOKENMILL_TEST_CHECKPOINTS")
+    return folder
