@@ -1,0 +1,169 @@
+"""Flags made from the declarations of `Settings` and `SamplingParams`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokenmill.cli.terminal import set_up_logging
+from tokenmill.config.declare import Option, options_of
+from tokenmill.config.kinds import Several, Switch
+from tokenmill.config.sampling import SamplingParams
+from tokenmill.config.settings import Settings
+from tokenmill.config.spellings import SPELLINGS, NoEffect, Only, Opposite, translate
+from tokenmill.config.yaml_file import read_yaml
+from tokenmill.errors import RequestError, SettingsError
+
+Command = Callable[..., None]
+Given = dict[str, list[Any]]  # for each flag on the command line, its values in order
+
+ModelArgument = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face Hub.")]
+
+_MEMORY_BUDGETS = ("gpu_memory_utilization", "free_gpu_memory_fraction", "kv_cache_memory_bytes")
+
+
+@dataclass(frozen=True)
+class _Flag:
+    """Collects raw values, so that flags are checked by the same code as keywords and YAML."""
+
+    name: str
+    switch: bool = False
+    help: str | None = None  # None hides the flag
+    panel: str | None = None
+    metavar: str | None = None
+    aliases: tuple[str, ...] = ()
+
+    def parameter(self, name: str) -> inspect.Parameter:
+        dashed = self.name.replace("_", "-")
+        option = typer.Option(
+            f"--{dashed}/--no-{dashed}" if self.switch else f"--{dashed}",
+            *self.aliases,
+            help=self.help,
+            hidden=self.help is None,
+            metavar=self.metavar,
+            rich_help_panel=self.panel,
+            show_default=False,
+        )
+        values = list[bool] | None if self.switch else list[str] | None
+        return inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=values
+        )
+
+
+def _flag_of(name: str, option: Option, panel: str, default: Any) -> _Flag:
+    switch = isinstance(option.kind, Switch)
+    help = option.help
+    if isinstance(option.kind, Several):
+        help += " May be repeated."
+    elif default not in (None, False):
+        help += f" Default: {'on' if switch else default}."
+    usable = option.supported != (option.default,)
+    return _Flag(name, switch, help if usable else None, panel, option.kind.metavar)
+
+
+def _settings_flags() -> Iterator[_Flag]:
+    yield _Flag(
+        "config",
+        help="A YAML file of settings. Flags beat it.",
+        metavar="FILE",
+    )
+    yield _Flag("extra_llm_api_options")
+    own = options_of(Settings)
+    for name, option in own.items():
+        yield _flag_of(name, option, option.group, option.default)
+    for name, rule in SPELLINGS.items():
+        switch = (
+            isinstance(rule, Opposite)
+            or (isinstance(rule, NoEffect) and rule.switch)
+            or (isinstance(rule, Only) and any(value is False for value in rule.neutral))
+        )
+        if "." not in name and name != "cuda_graph_config":
+            yield _Flag(name, switch, aliases=(f"-{name}",) if name in ("tp", "pp") else ())
+
+
+def _merge_settings(given: Given) -> dict[str, Any]:
+    own = options_of(Settings)
+    paths = {Path(path) for path in given.pop("config", []) + given.pop("extra_llm_api_options", [])}
+    if len(paths) > 1:
+        raise SettingsError(f"give one settings file, not {' and '.join(sorted(map(str, paths)))}")
+    from_flags = translate(((name, value) for name in given for value in given[name]), own)
+    from_file: dict[str, Any] = {}
+    for path in paths:
+        try:
+            from_file = translate(read_yaml(path).items(), own)
+        except SettingsError as error:
+            raise SettingsError(f"{path}: {error}") from None
+    # The budgets replace one another, so one from the file could otherwise outrank a flag.
+    if any(name in from_flags for name in _MEMORY_BUDGETS):
+        from_file = {name: from_file[name] for name in from_file if name not in _MEMORY_BUDGETS}
+    merged = from_file | from_flags
+    Settings(**merged)  # fail now, not after seconds of importing torch
+    return merged
+
+
+def with_settings(command: Command) -> Command:
+    """Turn a command's parameter `settings` into every settings flag, --config and --verbose."""
+
+    def collect(given: Given) -> dict[str, Any]:
+        set_up_logging(verbose=given.pop("verbose", [False])[-1])
+        return _merge_settings(given)
+
+    verbose = _Flag("verbose", True, "Log start-up details to stderr.", aliases=("-v",))
+    return _expand(command, "settings", [verbose, *_settings_flags()], collect)
+
+
+def with_sampling(
+    *, defaults: Mapping[str, Any], without: tuple[str, ...] = ()
+) -> Callable[[Command], Command]:
+    """Turn a command's parameter `sampling` into flags; it receives a `SamplingParams`."""
+    # --seed is the engine's: one seed shared by every prompt would tie their draws together.
+    options = {
+        name: option
+        for name, option in options_of(SamplingParams).items()
+        if name not in ("seed", *without)
+    }
+
+    def collect(given: Given) -> SamplingParams:
+        read = {name: _read_sampling_flag(name, options[name], given[name]) for name in given}
+        return SamplingParams(**{**defaults, **read})
+
+    flags = [
+        _flag_of(name, option, "Sampling", defaults.get(name, option.default))
+        for name, option in options.items()
+    ]
+    return lambda command: _expand(command, "sampling", flags, collect)
+
+
+def _read_sampling_flag(name: str, option: Option, values: list[Any]) -> Any:
+    if isinstance(option.kind, Several):
+        return [option.kind.item.parse(value) for value in values]
+    first, *others = (option.read(name, value, RequestError) for value in values)
+    if any(other != first for other in others):
+        raise RequestError(f"{name} is given twice, with different values; keep one")
+    return first
+
+
+def _expand(
+    command: Command, target: str, flags: list[_Flag], collect: Callable[[Given], Any]
+) -> Command:
+    """Replace the parameter `target` by `flags`. The command's own flags keep their names."""
+    signature = inspect.signature(command, eval_str=True)
+    kept = [parameter for parameter in signature.parameters.values() if parameter.name != target]
+    added = {
+        f"{target}_flag_{flag.name}": flag for flag in flags if flag.name not in signature.parameters
+    }
+
+    @functools.wraps(command)
+    def expanded(**arguments: Any) -> None:
+        values = {flag.name: arguments.pop(name, None) for name, flag in added.items()}
+        given = {name: list(value) for name, value in values.items() if value}
+        command(**arguments, **{target: collect(given)})
+
+    parameters = kept + [flag.parameter(name) for name, flag in added.items()]
+    expanded.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded

@@ -1,0 +1,108 @@
+"""The one place that decodes users' files, however their editor or shell saved them."""
+
+import codecs
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tokenmill.errors import FileError
+
+StrPath = str | os.PathLike[str]
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it begins with
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_bytes(path: StrPath) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_text(path: StrPath) -> str:
+    """A file's text, with no byte order mark and with every line ending as \\n."""
+    return decode(read_bytes(path), str(path))
+
+
+def decode(data: bytes, source: str) -> str:
+    """As `read_text`, for bytes from elsewhere. `source` names them in errors."""
+    encoding = _detect_encoding(data)
+    try:
+        text = _unify_line_ends(data.decode(encoding))
+    except UnicodeDecodeError as error:
+        # Legacy code pages cannot be told apart, and a wrong guess would change the text silently.
+        before = _unify_line_ends(data[: error.start].decode(encoding, errors="replace"))
+        line = before.count("\n") + 1
+        raise FileError(
+            f"{source}, line {line}: not valid {encoding.upper()} (byte {data[error.start]:#04x}); "
+            "save the file as UTF-8"
+        ) from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise FileError(f"{source}, line {line}: not text (a NUL byte); save the file as UTF-8")
+    # Files joined with `cat` keep a mark at the start of each part.
+    return text.lstrip("\ufeff").replace("\n\ufeff", "\n")
+
+
+def _detect_encoding(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Unmarked UTF-16 shows in its ASCII characters, whose other byte is zero. UTF-8 text has none.
+    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
+    if len(data) % 2 == 0 and max(even, odd) > max(4 * min(even, odd), len(data[:4096]) // 16):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+def _unify_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, numbered as an editor numbers them."""
+    # Not splitlines(), which also splits at characters that a JSON string may hold.
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line.strip():
+            yield number, line
+
+
+def read_lines(path: StrPath) -> Iterator[tuple[int, str]]:
+    """(line number, text) for each line that is not blank."""
+    return numbered_lines(read_text(path))
+
+
+def read_jsonl(path: StrPath) -> Iterator[tuple[int, dict[str, Any]]]:
+    """(line number, object) for each line that is not blank."""
+    for number, line in read_lines(path):
+        yield number, parse_json_line(line, f"{path}, line {number}")
+
+
+def parse_json_line(line: str, where: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line, object_pairs_hook=_without_repeated_keys)
+    except json.JSONDecodeError as error:
+        raise FileError(
+            f"{where}: not valid JSON at column {error.colno} ({error.msg}); "
+            "each line must hold one whole object"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{where}: {error}") from None
+    if not isinstance(record, dict):
+        raise FileError(f"{where}: each line must hold one JSON object, {{...}}")
+    return record
+
+
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for key, value in pairs:
+        if record.setdefault(key, value) is not value and record[key] != value:
+            raise ValueError(f"the key {key!r} is given twice")
+    return record

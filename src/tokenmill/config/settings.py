@@ -1,0 +1,192 @@
+"""The engine's settings. Flags, YAML keys, validation and docs/settings.md derive from here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tokenmill.config.declare import option, options_of, unknown_key, validated
+from tokenmill.config.kinds import (
+    Choice,
+    Device,
+    Integer,
+    Number,
+    PowerOfTwo,
+    Size,
+    Switch,
+    Table,
+    Text,
+)
+from tokenmill.config.sampling import NEUTRAL, SamplingParams
+from tokenmill.config.spellings import translate
+from tokenmill.errors import SettingsError
+
+_model = partial(option, group="Model")
+_capacity = partial(option, group="Capacity")
+_numbers = partial(option, group="Numbers")
+_ranks = partial(option, group="Ranks")
+_speculation = partial(option, group="Speculation")
+
+_FRACTION = Number(0, 1, above_low=True)
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "half": "float16",
+    "fp16": "float16",
+    "float": "float32",
+    "fp32": "float32",
+}
+
+
+@validated(SettingsError, lambda name: unknown_key("setting", name, options_of(Settings)))
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checked settings under tokenmill's own names. `resolve_settings` takes the others too."""
+
+    dtype: str = _model(
+        "auto",
+        Choice(("auto", "bfloat16", "float16", "float32"), _DTYPE_ALIASES),
+        "The type of activations and unquantized weights. auto suits the checkpoint and device.",
+    )
+    device: str = _model(
+        "auto", Device(), "Where the model runs. auto takes a GPU if there is one."
+    )
+    revision: str | None = _model(None, Text(), "The branch, tag or commit of a Hub model.")
+    tokenizer: str | None = _model(
+        None, Text(), "A folder or Hub name to take the tokenizer from, if not the model's own."
+    )
+    skip_tokenizer_init: bool = _model(
+        False, Switch(), "Load no tokenizer: prompts and answers are token ids."
+    )
+    trust_remote_code: bool = _model(
+        False, Switch(), "Run the Python code that a checkpoint ships for its config or tokenizer."
+    )
+    hf_overrides: Mapping[str, Any] | None = _model(
+        None, Table(), "Values that replace those of the model's config.json."
+    )
+    load_format: str = _model(
+        "auto",
+        Choice(("auto", "dummy"), {"safetensors": "auto"}),
+        "dummy makes random weights from config.json alone, for benchmarks.",
+    )
+    model_impl: str = _model(
+        "auto",
+        Choice(("auto", "native", "autodeploy"), {"vllm": "native", "transformers": "autodeploy"}),
+        "Which implementation of the architecture runs.",
+        supported=("auto", "native"),
+    )
+    seed: int | None = _model(
+        None, Integer(0), "Seeds dummy weights, and requests that have no seed of their own."
+    )
+    generation_config: str = _model(
+        "auto",
+        Choice(("auto", "none"), {"vllm": "none"}),
+        "auto takes sampling defaults from the checkpoint's generation_config.json; none does not.",
+    )
+    override_generation_config: Mapping[str, float] | None = _model(
+        None, Table(), f"Sampling defaults that beat the checkpoint's: {', '.join(NEUTRAL)}."
+    )
+
+    max_model_len: int | None = _capacity(
+        None,
+        Size(2),
+        "Most tokens in a prompt and its answer. Unset: the model's limit, or as many as fit.",
+        unset=("auto", -1),
+    )
+    max_num_seqs: int | None = _capacity(
+        None, Size(1), "Most sequences that run at once. Unset: chosen for the device."
+    )
+    max_num_batched_tokens: int | None = _capacity(
+        None, Size(1), "Most tokens computed in one step. Unset: chosen for the device."
+    )
+    gpu_memory_utilization: float = _capacity(
+        0.9, _FRACTION, "The share of the GPU's total memory to use, weights included."
+    )
+    free_gpu_memory_fraction: float | None = _capacity(
+        None,
+        _FRACTION,
+        "The KV cache's share of the memory left free after loading, as in TensorRT-LLM. "
+        "Replaces gpu_memory_utilization.",
+    )
+    kv_cache_memory_bytes: int | None = _capacity(
+        None, Size(1), "The KV cache's size in bytes, such as 20GiB. Replaces both shares."
+    )
+    kv_cache_max_tokens: int | None = _capacity(
+        None, Size(1), "A cap on the KV cache, in tokens, whatever the memory allows."
+    )
+    block_size: int = _capacity(32, PowerOfTwo(1, 256), "Tokens in a page of the KV cache.")
+    enable_prefix_caching: bool = _capacity(
+        True, Switch(), "Reuse the KV cache of prompts that begin alike."
+    )
+    enforce_eager: bool = _capacity(
+        False, Switch(), "Capture no CUDA graphs: a quicker start, and slower steps."
+    )
+    max_cudagraph_capture_size: int = _capacity(
+        2048, Size(1), "The largest step, in tokens, that gets a CUDA graph."
+    )
+    async_scheduling: bool = _capacity(
+        True, Switch(), "Launch each step before reading the tokens of the one before."
+    )
+
+    quantization: str | None = _numbers(
+        None,
+        Choice(("fp8", "nvfp4"), {"none": None, "modelopt": None}),
+        "Quantize the weights while loading. A quantized checkpoint needs no setting.",
+        supported=(None, "fp8"),
+    )
+    kv_cache_dtype: str = _numbers(
+        "auto",
+        Choice(("auto", "fp8", "model"), {"fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}),
+        "The KV cache's format. auto follows the checkpoint; model is unquantized.",
+    )
+    quantize_activations: bool = _numbers(
+        True,
+        Switch(),
+        "Quantize activations as the checkpoint says, where the hardware gains from it. "
+        "Off, quantized layers compute on their decoded weights.",
+    )
+
+    tensor_parallel_size: int = _ranks(
+        1, Integer(1), "Devices that each layer is split over.", supported=(1,)
+    )
+    enable_expert_parallel: bool = _ranks(
+        False, Switch(), "Give each rank whole experts.", supported=(False,)
+    )
+    enable_attention_dp: bool = _ranks(
+        False, Switch(), "Give each rank its own requests for attention.", supported=(False,)
+    )
+    enable_eplb: bool = _ranks(
+        False, Switch(), "Move experts between ranks to even out the load.", supported=(False,)
+    )
+    eplb_config: Mapping[str, Any] | None = _ranks(
+        None, Table(), "How experts are balanced.", supported=(None,)
+    )
+
+    speculative_config: Mapping[str, Any] | None = _speculation(
+        None, Table(), "How draft tokens are proposed.", supported=(None,)
+    )
+
+    def __post_init__(self) -> None:
+        if self.override_generation_config:
+            defaults = _check_sampling_defaults(self.override_generation_config)
+            object.__setattr__(self, "override_generation_config", defaults)
+
+
+def _check_sampling_defaults(defaults: Mapping[str, float]) -> dict[str, float]:
+    checked = {}
+    for name, value in defaults.items():
+        if name not in NEUTRAL:
+            raise SettingsError(
+                f"{unknown_key('override_generation_config key', name, NEUTRAL)} "
+                f"(it takes {', '.join(NEUTRAL)})"
+            )
+        if value is not None:
+            declared = options_of(SamplingParams)[name]
+            checked[name] = declared.read(
+                f"override_generation_config.{name}", value, SettingsError
+            )
+    return checked
+
+
+def resolve_settings(options: Mapping[str, Any]) -> Settings:
+    """Settings from keywords in tokenmill's, vLLM's or TensorRT-LLM's spelling."""
+    return Settings(**translate(options.items(), options_of(Settings)))

@@ -1,0 +1,222 @@
+"""TensorRT-LLM's and vLLM's names for settings, and what each one means here."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.config.declare import Option, brief, unknown_key
+from tokenmill.config.kinds import Integer, Several, Switch, Unfit
+from tokenmill.errors import SettingsError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Same:
+    """Another name for a setting."""
+
+    setting: str
+
+
+@dataclass(frozen=True)
+class Opposite:
+    """A switch that is on when the setting is off."""
+
+    setting: str
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A setting whose value is spelled differently. `convert` may give None, for "not set"."""
+
+    setting: str
+    convert: Callable[[Any], Any]
+    note: str
+
+
+@dataclass(frozen=True)
+class NoEffect:
+    """Accepted and logged: results are the same with or without it."""
+
+    why: str
+    switch: bool = False
+
+
+@dataclass(frozen=True)
+class Only:
+    """Refused, unless its value asks for what tokenmill does anyway."""
+
+    neutral: tuple[Any, ...]
+    why: str
+
+
+Rule = Same | Opposite | Converted | NoEffect | Only
+
+
+def _unless_zero(value: Any) -> Any:
+    return None if value == 0 else value
+
+
+def _largest(sizes: Any) -> int | None:
+    return max(Several(Integer(1), 4096, "sizes").check(sizes), default=None)
+
+
+def _model_impl(backend: Any) -> str:
+    name = str(backend).lower().lstrip("_")
+    if name not in ("pytorch", "autodeploy"):
+        raise Unfit
+    return "auto" if name == "pytorch" else name
+
+
+_GRAPH_LIMIT = Converted("max_cudagraph_capture_size", _unless_zero, "a size; 0 leaves it unset")
+_GRAPH_SIZES = Converted("max_cudagraph_capture_size", _largest, "a list; its largest size is used")
+_PADDING = NoEffect("steps are always padded to a captured size", switch=True)
+_CHUNKING = NoEffect("long prompts are always computed in chunks", switch=True)
+_POLICY = NoEffect("requests are admitted as pages allow, and preempted if they run out")
+_KERNELS = NoEffect("kernels are chosen by device and shape")
+_STEP_STATS = NoEffect("no per-step statistics are kept", switch=True)
+_ONE_DEVICE = Only((1, -1), "the model runs on one device")
+_NO_BALANCING = Only((), "experts are not balanced")
+
+# A dot marks a key of a nested mapping. Every key without one is also a flag.
+SPELLINGS: Mapping[str, Rule] = {
+    "max_batch_size": Same("max_num_seqs"),
+    "max_num_tokens": Same("max_num_batched_tokens"),
+    "max_seq_len": Same("max_model_len"),
+    "model_kwargs": Same("hf_overrides"),
+    "tp_size": Same("tensor_parallel_size"),
+    "tp": Same("tensor_parallel_size"),
+    "backend": Converted("model_impl", _model_impl, "pytorch (for auto) or _autodeploy"),
+    "disable_overlap_scheduler": Opposite("async_scheduling"),
+    "disable_kv_cache_reuse": Opposite("enable_prefix_caching"),
+    "kv_cache_free_gpu_memory_fraction": Same("free_gpu_memory_fraction"),
+    "kv_cache_free_gpu_mem_fraction": Same("free_gpu_memory_fraction"),
+    "kv_cache_config.free_gpu_memory_fraction": Same("free_gpu_memory_fraction"),
+    "kv_cache_config.dtype": Same("kv_cache_dtype"),
+    "kv_cache_config.enable_block_reuse": Same("enable_prefix_caching"),
+    "kv_cache_config.tokens_per_block": Same("block_size"),
+    "kv_cache_config.max_tokens": Same("kv_cache_max_tokens"),
+    "kv_cache_config.max_gpu_total_bytes": Converted(
+        "kv_cache_memory_bytes", _unless_zero, "a size; 0 leaves it unset"
+    ),
+    "kv_cache_config.enable_partial_reuse": NoEffect("only whole pages are reused"),
+    "kv_cache_config.host_cache_size": Only((0,), "pages are not offloaded to the host"),
+    "kv_cache_config.max_attention_window": Only((), "windows come from the model's config"),
+    "cuda_graph_config": Converted(
+        "enforce_eager", lambda config: config is None, "a mapping, or null for no graphs"
+    ),
+    "cuda_graph_config.max_batch_size": _GRAPH_LIMIT,
+    "cuda_graph_config.batch_sizes": _GRAPH_SIZES,
+    "cuda_graph_config.enable_padding": _PADDING,
+    "use_cuda_graph": Opposite("enforce_eager"),
+    "cuda_graph_max_batch_size": _GRAPH_LIMIT,
+    "cuda_graph_batch_sizes": _GRAPH_SIZES,
+    "cuda_graph_padding_enabled": _PADDING,
+    "enable_chunked_prefill": _CHUNKING,
+    "enable_chunked_context": _CHUNKING,
+    "scheduler_config.capacity_scheduler_policy": _POLICY,
+    "scheduler_policy": _POLICY,
+    "max_input_len": NoEffect("prompts are limited by max_model_len alone"),
+    "attn_backend": _KERNELS,
+    "moe_backend": _KERNELS,
+    "moe_config.backend": _KERNELS,
+    "moe_config.max_num_tokens": _KERNELS,
+    "enable_min_latency": NoEffect(_KERNELS.why, switch=True),
+    "guided_decoding_backend": NoEffect("output is not constrained"),
+    "stream_interval": NoEffect("every token is streamed"),
+    "num_postprocess_workers": NoEffect("text is decoded without worker processes"),
+    "print_iter_log": _STEP_STATS,
+    "enable_iter_perf_stats": _STEP_STATS,
+    "return_perf_metrics": NoEffect("every result carries its metrics", switch=True),
+    "disable_log_stats": _STEP_STATS,
+    "swap_space": NoEffect("preempted requests are recomputed"),
+    "tokenizer_mode": Only(("auto", "hf"), "tokenizers are loaded by transformers"),
+    "tokenizer_revision": Only((), "use revision, or give tokenizer a folder"),
+    "max_beam_width": Only((1,), "there is no beam search"),
+    "cpu_offload_gb": Only((0,), "weights are not offloaded to the host"),
+    "enable_lora": Only((False,), "LoRA adapters are not loaded"),
+    "pipeline_parallel_size": _ONE_DEVICE,
+    "pp_size": _ONE_DEVICE,
+    "pp": _ONE_DEVICE,
+    "data_parallel_size": _ONE_DEVICE,
+    "moe_tensor_parallel_size": _ONE_DEVICE,
+    "moe_expert_parallel_size": _ONE_DEVICE,
+    "ep_size": _ONE_DEVICE,
+    "ep": _ONE_DEVICE,
+    "moe_config.load_balancer": _NO_BALANCING,
+    "moe_load_balancer": _NO_BALANCING,
+}
+_SECTIONS = {key.partition(".")[0] for key in SPELLINGS if "." in key}
+
+
+def translate(given: Iterable[tuple[Any, Any]], own: Mapping[str, Option]) -> dict[str, Any]:
+    """Checked values under the names of `own`, from keys and values in any spelling."""
+    values: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for key, raw in _flatten(given):
+        rule = Same(key) if key in own else SPELLINGS.get(key)
+        if rule is None:
+            raise SettingsError(_describe_unknown(key, own))
+        if raw is None and key != "cuda_graph_config":
+            continue
+        for setting, value in _apply(rule, key, raw, own):
+            source = f"{key}={brief(raw)}"
+            if values.setdefault(setting, value) != value:
+                raise SettingsError(
+                    f"{setting} is given twice, as {sources[setting]} and as {source}; keep one"
+                )
+            sources[setting] = source
+    return values
+
+
+def _flatten(given: Iterable[tuple[Any, Any]], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in given:
+        key = prefix + str(name).replace("-", "_")  # vLLM's files spell keys like its flags
+        if key not in _SECTIONS or key in SPELLINGS:
+            yield key, value
+        if key in _SECTIONS and value is not None:
+            if not isinstance(value, Mapping):
+                raise SettingsError(f"{key} must be a mapping, not {brief(value)}")
+            yield from _flatten(value.items(), f"{key}.")
+
+
+def _apply(rule: Rule, key: str, raw: Any, own: Mapping[str, Option]) -> Iterator[tuple[str, Any]]:
+    match rule:
+        case Same(setting):
+            yield setting, own[setting].read(key, raw, SettingsError)
+        case Opposite(setting):
+            yield setting, not own[setting].read(key, raw, SettingsError)
+        case Converted(setting, convert, note):
+            try:
+                value = convert(_from_text(raw))
+            except Unfit:
+                raise SettingsError(f"{key} must be {note}, not {brief(raw)}") from None
+            if value is not None:
+                yield setting, own[setting].read(key, value, SettingsError)
+        case NoEffect(why):
+            logger.warning("%s has no effect here: %s", key, why)
+        case Only(neutral, why):
+            if _from_text(raw) not in neutral:
+                raise SettingsError(f"{key}={brief(raw)} is not supported: {why}")
+
+
+def _from_text(value: Any) -> Any:
+    for kind in (Integer(0), Switch()):
+        if isinstance(value, str):
+            value = kind.parse(value)
+    return value
+
+
+def _describe_unknown(key: str, own: Mapping[str, Option]) -> str:
+    if key == "model":
+        return "model is not a setting: give it as the first argument"
+    section, dot, name = key.rpartition(".")
+    if dot and section in _SECTIONS:
+        inside = [other.partition(".")[2] for other in SPELLINGS if other.startswith(section + dot)]
+        return unknown_key(f"{section} key", name, inside)
+    # A nested key that lost its indentation is better explained than guessed at.
+    for other in SPELLINGS:
+        if other.endswith(f".{key}"):
+            return f"unknown setting {key!r}; did you mean {other!r}?"
+    return unknown_key("setting", key, {*own, *SPELLINGS, *_SECTIONS})
