@@ -1,0 +1,37 @@
+"""Which pages a step touches, and so how long a sequence can get."""
+
+from bisect import bisect_right
+
+# One entry for each cache group. With a window w, position p attends to p - w + 1 .. p;
+# with None, to everything before it.
+Windows = tuple[int | None, ...]
+
+
+def count_pages(num_tokens: int, page_size: int) -> int:
+    return -(-num_tokens // page_size)
+
+
+def first_visible_page(position: int, page_size: int, window: int | None) -> int:
+    """The index of the oldest page that `position` attends to."""
+    return 0 if window is None else max(0, position - window + 1) // page_size
+
+
+def peak_pages(length: int, page_size: int, window: int | None, max_chunk: int) -> int:
+    """The most pages that one group of a sequence holds on its way to `length` tokens."""
+    everything = count_pages(length, page_size)
+    if window is None:
+        return everything
+    span = window - 1 + max_chunk
+    # At worst the span starts in the last slot of a page.
+    return min(everything, 1 + count_pages(span - 1, page_size))
+
+
+def longest_sequence(
+    num_pages: int, page_size: int, windows: Windows, max_num_batched_tokens: int, limit: int
+) -> int:
+    """The largest length up to `limit` that always fits when alone in the pool; 0 if none does."""
+
+    def pages_needed(length: int) -> int:
+        return sum(peak_pages(length, page_size, w, max_num_batched_tokens) for w in windows)
+
+    return bisect_right(range(1, limit + 1), num_pages, key=pages_needed)
