@@ -1,0 +1,54 @@
+"""One whole benchmark: start the engine, run the workload, stop, measure the ceilings."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tokenmill.bench.ceilings import measure_ceilings
+from tokenmill.bench.driver import run_requests
+from tokenmill.bench.report import Startup, build_report, memory_use
+from tokenmill.bench.workload import RandomWorkload, Request
+from tokenmill.config.sampling import SamplingParams
+from tokenmill.llm import LLM
+
+
+def run_benchmark(
+    model: str,
+    settings: Mapping[str, Any],
+    workload: RandomWorkload | list[Request],
+    sampling: SamplingParams,
+    *,
+    concurrency: int | None,
+    warmup: int,
+    streaming: bool,
+) -> dict[str, Any]:
+    has_text = isinstance(workload, list) and any(isinstance(r.prompt, str) for r in workload)
+    if not has_text and not settings.get("tokenizer"):
+        settings = {"skip_tokenizer_init": True, **settings}  # so that a config.json is enough
+
+    started = time.monotonic()
+    with LLM(model, **settings) as llm:
+        frontend = llm._frontend
+        info = frontend.info
+        startup = Startup(time.monotonic() - started, dict(frontend.timer.phases))
+        if isinstance(workload, RandomWorkload):
+            tokenizer = frontend.tokenizer
+            workload = workload.requests(
+                vocab_size=min(info.vocab_size, tokenizer.size) if tokenizer else info.vocab_size,
+                on_gpu=info.device != "cpu",
+            )
+        run = run_requests(
+            frontend,
+            workload,
+            sampling,
+            concurrency=concurrency,
+            warmup=warmup,
+            streaming=streaming,
+        )
+        memory = memory_use(info)
+    ceilings = measure_ceilings(torch.device(info.device), [info.dtype, *info.cost.layer_flops])
+    return build_report(model, info, run, startup=startup, memory=memory, ceilings=ceilings)

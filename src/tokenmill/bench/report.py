@@ -1,0 +1,102 @@
+"""Everything known about one run, as the mapping that is printed and saved."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from tokenmill.bench import figures
+from tokenmill.bench.driver import Run
+from tokenmill.bench.floor import Ceilings, time_floor
+from tokenmill.engine.info import EngineInfo
+
+
+@dataclass(frozen=True)
+class Startup:
+    total_s: float
+    phases_s: dict[str, float]
+
+
+def build_report(
+    model: str,
+    info: EngineInfo,
+    run: Run,
+    *,
+    startup: Startup,
+    memory: dict[str, int | None],
+    ceilings: Ceilings,
+) -> dict[str, Any]:
+    requests = run.measurements
+    input_tokens = sum(request.input_len for request in requests)
+    return {
+        "engine": {
+            "model": model,
+            "backend": "tokenmill",
+            "version": _version("tokenmill"),
+            "dtype": info.dtype,
+            "kv_cache_dtype": info.kv_cache_format,
+            "quantization": None if info.weight_format == info.dtype else info.weight_format,
+            "max_sequence_length": info.max_model_len,
+        },
+        "machine": {"name": info.device_name, "device": info.device, "versions": versions()},
+        "world_info": {
+            "world_size": 1,
+            "max_batch_size": info.max_num_seqs,
+            "max_num_tokens": info.max_num_batched_tokens,
+        },
+        "request_info": figures.request_info(requests) | {"concurrency": run.concurrency},
+        "performance": figures.performance(requests, num_devices=1),
+        "streaming_metrics": figures.streaming_metrics(requests),
+        "dataset": figures.length_stats(requests),
+        "startup": asdict(startup),
+        "memory": memory,
+        "kv_cache": {
+            "capacity_tokens": info.kv_cache_tokens,
+            "prefix_hit_rate": sum(request.cached_len for request in requests) / input_tokens,
+            "preemptions": run.preemptions,
+        },
+        "limit": _limit(info, run, ceilings),
+    }
+
+
+def memory_use(info: EngineInfo) -> dict[str, int | None]:
+    """Read while the engine is running. The peak is all that torch has taken from the driver."""
+    device = torch.device(info.device)
+    peak = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None
+    return {"peak_bytes": peak, "budget_bytes": info.memory_budget_bytes}
+
+
+def versions() -> dict[str, str]:
+    found = {name: _version(name) for name in ("tokenmill", "torch", "triton", "transformers")}
+    found["python"] = platform.python_version()
+    if torch.version.cuda and torch.cuda.is_available():
+        found["cuda"] = torch.version.cuda
+    return found
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _limit(info: EngineInfo, run: Run, ceilings: Ceilings) -> dict[str, Any]:
+    floor = time_floor(
+        run.measurements,
+        slots=min(run.concurrency, info.max_num_seqs),
+        cost=info.cost,
+        dtype=info.dtype,
+        ceilings=ceilings,
+    )
+    return {
+        "read_bytes_s": ceilings.read,
+        "matmul_flop_s": ceilings.matmul,
+        "bounds_ms": {name: 1e3 * seconds for name, seconds in asdict(floor).items()},
+        "floor_ms": 1e3 * floor.seconds,
+        "share": floor.seconds / figures.elapsed(run.measurements),
+    }

@@ -1,0 +1,100 @@
+"""A report as plain text. The figures keep trtllm-bench's labels, so scripts can search either."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+PERFORMANCE_LABELS = {
+    "request_throughput_req_s": "Request Throughput (req/sec)",
+    "system_output_throughput_tok_s": "Total Output Throughput (tokens/sec)",
+    "system_total_throughput_tok_s": "Total Token Throughput (tokens/sec)",
+    "total_latency_ms": "Total Latency (ms)",
+    "avg_request_latency_ms": "Average request latency (ms)",
+    "output_throughput_per_user_tok_s": "Per User Output Throughput [w/ ctx] (tps/user)",
+    "output_throughput_per_gpu_tok_s": "Per GPU Output Throughput (tps/gpu)",
+    "avg_ttft_ms": "Average time-to-first-token [TTFT] (ms)",
+    "avg_tpot_ms": "Average time-per-output-token [TPOT] (ms)",
+    "token_output_speed_tok_s": "Per User Output Speed (tps/user)",
+}
+REQUEST_LABELS = {
+    "num_requests": "Number of requests",
+    "avg_num_concurrent_requests": "Number of concurrent requests",
+    "avg_input_length": "Average Input Length (tokens)",
+    "avg_output_length": "Average Output Length (tokens)",
+}
+DISTRIBUTIONS = {
+    "request_latency_percentiles_ms": ("Latency", "Request latency (ms)"),
+    "ttft_percentiles": ("TTFT", "Time to first token (ms)"),
+    "tpot_percentiles": ("TPOT", "Time per output token (ms)"),
+    "gen_tps_percentiles": ("GTPS", "Output speed (tps/user)"),
+}
+LABEL_WIDTH = 50
+
+
+def format_report(report: Mapping[str, Any]) -> str:
+    """The details first, so that the headline figures are the ones left on the screen."""
+    figures = report["performance"] | report["streaming_metrics"]
+    sections = {
+        **{
+            title: [f"[{tag}] {name.upper():<7}: {value:.4f}" for name, value in values.items()]
+            for key, (tag, title) in DISTRIBUTIONS.items()
+            if (values := figures[key])
+        },
+        "Engine": list(_engine_lines(report)),
+        "Requests": [*_labelled(report["request_info"], REQUEST_LABELS), *_cache_lines(report)],
+        "Performance": _labelled(figures, PERFORMANCE_LABELS),
+        "Hardware limit": list(_limit_lines(report["limit"])),
+    }
+    return "\n\n".join("\n".join([f"== {title}", *lines]) for title, lines in sections.items())
+
+
+def format_memory(memory: Mapping[str, int | None]) -> str:
+    peak, budget = memory["peak_bytes"], memory["budget_bytes"]
+    if peak is None:
+        return "n/a"
+    if budget is None:
+        return f"{peak / 2**30:.2f} GiB"
+    verdict = "within" if peak <= budget else "OVER"
+    return f"{peak / 2**30:.2f} GiB, {verdict} the budget of {budget / 2**30:.2f} GiB"
+
+
+def _engine_lines(report: Mapping[str, Any]) -> Iterator[str]:
+    engine, world, machine = report["engine"], report["world_info"], report["machine"]
+    versions = ", ".join(f"{name} {number}" for name, number in machine["versions"].items())
+    yield _line("Model", engine["model"])
+    yield _line("Device", f"{machine['name']} ({machine['device']})")
+    yield _line("Versions", versions)
+    yield _line("Dtype", engine["dtype"])
+    yield _line("Quantization", engine["quantization"] or "none")
+    yield _line("KV Cache Dtype", engine["kv_cache_dtype"])
+    yield _line("Max Sequence Length", engine["max_sequence_length"])
+    yield _line("Max Runtime Batch Size", world["max_batch_size"])
+    yield _line("Max Runtime Tokens", world["max_num_tokens"])
+    yield _line("KV cache size (tokens)", report["kv_cache"]["capacity_tokens"])
+    yield _line("Start-up time (sec)", f"{report['startup']['total_s']:.1f}")
+    yield _line("Peak device memory", format_memory(report["memory"]))
+
+
+def _cache_lines(report: Mapping[str, Any]) -> Iterator[str]:
+    yield _line("Prefix cache hit rate", f"{report['kv_cache']['prefix_hit_rate']:.1%}")
+    yield _line("Preemptions", report["kv_cache"]["preemptions"])
+
+
+def _limit_lines(limit: Mapping[str, Any]) -> Iterator[str]:
+    yield _line("Memory read ceiling (GB/s)", f"{limit['read_bytes_s'] / 1e9:.1f}")
+    for name, rate in limit["matmul_flop_s"].items():
+        yield _line(f"Matmul ceiling, {name} (TFLOP/s)", f"{rate / 1e12:.3f}")
+    bounds = ", ".join(f"{name} {ms:.1f}" for name, ms in limit["bounds_ms"].items())
+    yield _line("Floor (ms)", f"{limit['floor_ms']:.1f} (the largest of {bounds})")
+    yield _line("Share of the limit", f"{limit['share']:.1%}")
+
+
+def _labelled(figures: Mapping[str, Any], labels: Mapping[str, str]) -> list[str]:
+    return [_line(label, figures[key]) for key, label in labels.items()]
+
+
+def _line(label: str, value: object) -> str:
+    if isinstance(value, float):
+        value = f"{value:.4f}"
+    return f"{label + ':':<{LABEL_WIDTH}}{'n/a' if value is None else value}"

@@ -1,0 +1,78 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks import transformers_baseline
+from tests.support.tiny_models import write_tiny_model
+from tokenmill.bench.workload import random_requests
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+TINY = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+@pytest.mark.parametrize("shape", ["llama-3.1-8b", "llama-3.1-8b-fp8"])
+def test_the_shapes_have_the_parameters_of_llama_8b(shape):
+    config = AutoConfig.from_pretrained(BENCHMARKS / "shapes" / shape)
+    with torch.device("meta"):
+        assert AutoModelForCausalLM.from_config(config).num_parameters() == 8_030_261_248
+
+
+def test_the_baseline_pads_on_the_left_and_counts_only_wanted_tokens(tmp_path, monkeypatch):
+    folder = write_tiny_model(tmp_path, eos_token_id=list(range(256)))
+    cpu = torch.device("cpu")
+    model = transformers_baseline.load(folder, dtype="float32", device=cpu, random_weights=False)
+    requests = random_requests([(2, 9), (4, 3)], 256, seed=0)
+    clock = type("Clock", (), {"monotonic": iter([10.0, 12.0]).__next__})
+    monkeypatch.setattr(transformers_baseline, "time", clock)
+
+    batch = transformers_baseline.left_padded(requests, cpu)
+    assert batch["attention_mask"].tolist() == [[0, 0, 1, 1], [1, 1, 1, 1]]
+    assert batch["input_ids"][0, 2:].tolist() == requests[0].prompt
+    assert transformers_baseline.output_rate(model, requests, batch_size=2) == 6
+
+
+@pytest.mark.slow
+def test_the_gpu_table_runs_on_tiny_shapes_and_carries_on_past_a_failure(tmp_path):
+    shapes = shutil.copytree(BENCHMARKS / "shapes", tmp_path / "shapes")
+    for path in shapes.glob("*/config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | TINY))
+    (shapes / "llama-3.1-8b-fp8" / "hf_quant_config.json").write_text("{")
+    rows = ["bf16/*", "fp8/batch-1", "transformers/*"]
+    flags = ["--table", "gpu", "--shapes", shapes, "--max-requests", "2"]
+
+    result = subprocess.run(
+        [sys.executable, BENCHMARKS / "run.py", *rows, *flags, "--json", tmp_path / "out.json"],
+        capture_output=True,
+        text=True,
+    )
+
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert [(row["row"], "error" in row) for row in saved] == [
+        ("machine", False),
+        ("ceilings", False),
+        ("bf16/ready, empty cache", False),
+        ("bf16/batch-1", False),
+        ("bf16/1000-requests", False),
+        ("bf16/ready, full cache", False),
+        ("fp8/batch-1", True),
+        ("transformers/batch-1", False),
+        ("transformers/batch-512", False),
+    ], result.stderr
+    assert result.returncode == 1
+    assert "times as fast" in result.stdout
