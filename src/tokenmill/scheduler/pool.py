@@ -54,8 +54,10 @@ class PagePool:
         return self._page_of.get(key)
 
     def publish(self, page: int, key: PageKey) -> None:
-        """Offer a full page for sharing. It replaces any older copy, which is nearer eviction."""
+        """Offer a full page for sharing, unless a copy of it is in use. An idle copy gives way."""
         if (older := self._page_of.get(key)) is not None:
+            if older not in self._idle:
+                return
             self._unpublish(older)
         self._page_of[key] = page
         self._key_of[page] = key
