@@ -16,7 +16,7 @@ from tokenmill.kernels.launch import (
     tl,
     uses_triton,
 )
-from tokenmill.kernels.scores import first_largest, load_scores, to_scores
+from tokenmill.kernels.scores import load_scores, to_scores
 
 BLOCK = 4096
 
@@ -133,13 +133,13 @@ def _list_kernel(
     last_score = tl.full([], float("inf"), tl.float32)
     last_id = -1
     for place in range(1, 1 + count):
-        block = first_largest(maxima, blocks)
+        block = tl.argmax(maxima, axis=0)
         ids = block * BLOCK + tl.arange(0, BLOCK)
         scores = load_scores(row_ptr, ids, WIDTH, WIDTH)
         unlisted = (scores < last_score) | ((scores == last_score) & (ids > last_id))
         scores = tl.where(unlisted, scores, float("-inf"))
-        last_score = tl.max(scores)
-        last_id = first_largest(scores, ids)
+        last_score, offset = tl.max(scores, axis=0, return_indices=True)
+        last_id = block * BLOCK + offset
         tl.store(ids_ptr + first + place, last_id)
         tl.store(logprobs_ptr + first + place, last_score - best - log_total)
         runner_up = tl.max(tl.where(ids == last_id, float("-inf"), scores))

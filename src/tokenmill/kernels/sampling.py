@@ -32,7 +32,7 @@ from tokenmill.kernels.launch import (
     uses_triton,
 )
 from tokenmill.kernels.noise import exponential_noise, exponential_noise_reference
-from tokenmill.kernels.scores import first_largest, load_scores, to_scores
+from tokenmill.kernels.scores import load_scores, to_scores
 from tokenmill.kernels.top_k import kth_largest, kth_largest_reference
 
 BLOCK = 1024  # changing it changes what every seed draws
@@ -211,12 +211,12 @@ def _choose_kernel(
 
         draw = 0
         while (token < 0) & (draw < 2 * MAX_ATTEMPTS):
-            block = first_largest(masses / exponential_noise(seed, position, draw, blocks), blocks)
-            ids = block * BLOCK + tl.arange(0, BLOCK)
+            first = _argmax(masses / exponential_noise(seed, position, draw, blocks)) * BLOCK
+            ids = first + tl.arange(0, BLOCK)
             scores = load_scores(row_ptr, ids, VOCAB, WIDTH)
             running = (scores >= cut) & (scores > rejected)
             weights = tl.where(running, _weight(scores, best, temperature), 0.0)
-            token = first_largest(weights / exponential_noise(seed, position, draw + 1, ids), ids)
+            token = first + _argmax(weights / exponential_noise(seed, position, draw + 1, ids))
             if top_p < 1:
                 rejected = load_scores(row_ptr, token, VOCAB, WIDTH)
                 # A likely token needs no pass: all the others together are within the budget.
@@ -228,8 +228,8 @@ def _choose_kernel(
             draw += 2
 
     if token < 0:
-        best_ids = first_largest(maxima, blocks) * BLOCK + tl.arange(0, BLOCK)
-        token = first_largest(load_scores(row_ptr, best_ids, VOCAB, WIDTH), best_ids)
+        token = _argmax(maxima) * BLOCK
+        token += _argmax(load_scores(row_ptr, token + tl.arange(0, BLOCK), VOCAB, WIDTH))
     # Padding can win only in a row that has no usable logit at all.
     tl.store(tokens_ptr + index, tl.minimum(token, VOCAB - 1))
 
@@ -260,4 +260,9 @@ def _weigh(
 
 @kernel()
 def _weight(scores: Block, best: Block, temperature: Block) -> Block:
-    return tl.exp2((scores - best) * (1.4426950408889634 / temperature))
+    return tl.exp2((scores - best) * (1.4426950408889634 / temperature))  # the constant is log2(e)
+
+
+@kernel()
+def _argmax(values: Block) -> Block:
+    return tl.argmax(tl.reshape(values, [values.numel]), axis=0, tie_break_left=True)

@@ -24,9 +24,3 @@ def load_scores(row_ptr: Pointer, ids: Block, VOCAB: tl.constexpr, WIDTH: tl.con
     if VOCAB < WIDTH:
         usable &= ids < VOCAB
     return tl.where(usable, tl.minimum(logits, 1e30), -1e30)
-
-
-@kernel()
-def first_largest(values: Block, indices: Block) -> Block:
-    """The lowest of `indices` at which `values` is largest."""
-    return tl.min(tl.where(values == tl.max(values), indices, 2**31 - 1))
