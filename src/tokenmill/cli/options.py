@@ -44,13 +44,13 @@ class _Flag:
             *self.aliases,
             help=self.help,
             hidden=self.help is None,
-            metavar=self.metavar,
+            metavar=None if self.switch else self.metavar,
             rich_help_panel=self.panel,
             show_default=False,
         )
         values = list[bool] | None if self.switch else list[str] | None
         return inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=values
+            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[values, option]
         )
 
 
@@ -66,11 +66,7 @@ def _flag_of(name: str, option: Option, panel: str, default: Any) -> _Flag:
 
 
 def _settings_flags() -> Iterator[_Flag]:
-    yield _Flag(
-        "config",
-        help="A YAML file of settings. Flags beat it.",
-        metavar="FILE",
-    )
+    yield _Flag("config", help="A YAML file of settings. Flags beat it.", metavar="FILE")
     yield _Flag("extra_llm_api_options")
     own = options_of(Settings)
     for name, option in own.items():
@@ -87,7 +83,9 @@ def _settings_flags() -> Iterator[_Flag]:
 
 def _merge_settings(given: Given) -> dict[str, Any]:
     own = options_of(Settings)
-    paths = {Path(path) for path in given.pop("config", []) + given.pop("extra_llm_api_options", [])}
+    paths = {
+        Path(path) for path in given.pop("config", []) + given.pop("extra_llm_api_options", [])
+    }
     if len(paths) > 1:
         raise SettingsError(f"give one settings file, not {' and '.join(sorted(map(str, paths)))}")
     from_flags = translate(((name, value) for name in given for value in given[name]), own)
@@ -154,7 +152,9 @@ def _expand(
     signature = inspect.signature(command, eval_str=True)
     kept = [parameter for parameter in signature.parameters.values() if parameter.name != target]
     added = {
-        f"{target}_flag_{flag.name}": flag for flag in flags if flag.name not in signature.parameters
+        f"{target}_flag_{flag.name}": flag
+        for flag in flags
+        if flag.name not in signature.parameters
     }
 
     @functools.wraps(command)

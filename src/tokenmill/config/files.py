@@ -86,6 +86,11 @@ def read_jsonl(path: StrPath) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def parse_json_line(line: str, where: str) -> dict[str, Any]:
+    if line.lstrip().startswith("["):
+        raise FileError(
+            f"{where}: found a JSON array, but each line must hold one object; "
+            "`jq -c '.[]'` converts an array"
+        )
     try:
         record = json.loads(line, object_pairs_hook=_without_repeated_keys)
     except json.JSONDecodeError as error:

@@ -196,6 +196,7 @@ class Several(Kind):
     item: Kind
     limit: int
     items_are: str
+    metavar = "VALUE"
 
     @property
     def expected(self) -> str:

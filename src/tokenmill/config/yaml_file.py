@@ -40,11 +40,19 @@ def read_yaml(path: StrPath) -> dict[Any, Any]:
     text = read_text(path)
     try:
         documents = [item for item in yaml.load_all(text, _Loader) if item is not None]
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise FileError(f"{path}{line}: not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise FileError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+        raise FileError(_describe(error, path, text)) from None
     if len(documents) > 1 or not all(isinstance(document, dict) for document in documents):
         raise FileError(f"{path} must hold one mapping, with lines such as 'max_model_len: 4096'")
     return documents[0] if documents else {}
+
+
+def _describe(error: Exception, path: StrPath, text: str) -> str:
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return f"{path}: not valid YAML: {str(error).splitlines()[0]}"
+    message = f"{path}, line {error.problem_mark.line + 1}: not valid YAML: {error.problem}"
+    for lookalike, name in (("\t", "tab"), ("\xa0", "no-break space")):
+        if lookalike in text:
+            line = text.count("\n", 0, text.index(lookalike)) + 1
+            return f"{message} (line {line} has a {name}; YAML needs plain spaces)"
+    return message

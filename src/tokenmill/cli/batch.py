@@ -1,0 +1,101 @@
+"""Answering many prompts, each written as soon as it is finished."""
+
+from __future__ import annotations
+
+import queue
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from tqdm import tqdm
+
+from tokenmill.cli.prompts import Prompt
+from tokenmill.cli.results import ResultWriter
+from tokenmill.cli.terminal import tell
+from tokenmill.errors import RequestError
+
+if TYPE_CHECKING:
+    from tokenmill.engine.frontend import Frontend
+    from tokenmill.engine.handle import RequestHandle
+    from tokenmill.engine.prompts import PreparedRequest
+
+_MOST_MESSAGES = 10
+
+
+class Batch:
+    """A prompt's fault is its own: it is reported and counted, and the others go on."""
+
+    def __init__(self, writer: ResultWriter) -> None:
+        self.skipped = 0
+        self._writer = writer
+        self._written = 0
+        self._tokens = 0
+        self._open: dict[RequestHandle, Prompt] = {}
+        self._finished: queue.SimpleQueue[RequestHandle] = queue.SimpleQueue()
+
+    def skip(self, problem: str) -> None:
+        self.skipped += 1
+        if self.skipped <= _MOST_MESSAGES:
+            with tqdm.external_write_mode(sys.stderr):
+                tell(f"error: {problem}")
+
+    def run(
+        self,
+        frontend: Frontend,
+        prompts: Sequence[Prompt],
+        prepare: Callable[[Prompt], PreparedRequest],
+    ) -> None:
+        started = time.monotonic()
+        waiting = self._prepared(prompts, prepare)
+        # Enough to keep the engine full, without tokenizing a huge file before the first answer.
+        window = 2 * frontend.info.max_num_seqs
+        with tqdm(total=len(prompts), unit="prompt", leave=False, disable=None) as bar:
+            try:
+                while self._top_up(frontend, list(islice(waiting, window - len(self._open)))):
+                    self._collect(self._finished.get())
+                    bar.update()
+            except KeyboardInterrupt:
+                while not self._finished.empty():
+                    self._collect(self._finished.get())
+                bar.close()
+                tell(f"Interrupted: {self._written} of {len(prompts)} results are written")
+                raise
+        seconds = max(time.monotonic() - started, 1e-9)
+        tell(
+            f"{self._written} results, {self._tokens} tokens in {seconds:.2f} s: "
+            f"{self._tokens / seconds:.1f} tokens/s"
+            + (f"; {self.skipped} skipped" if self.skipped else "")
+        )
+
+    def _prepared(
+        self, prompts: Sequence[Prompt], prepare: Callable[[Prompt], PreparedRequest]
+    ) -> Iterator[tuple[Prompt, PreparedRequest]]:
+        for prompt in prompts:
+            try:
+                yield prompt, prepare(prompt)
+            except RequestError as error:
+                self.skip(f"{prompt.where}: {error}")
+
+    def _top_up(self, frontend: Frontend, more: list[tuple[Prompt, PreparedRequest]]) -> bool:
+        """Submit `more`, and say whether any request is open."""
+        if more:
+            handles = frontend.submit(
+                [request for _, request in more], on_finish=self._finished.put
+            )
+            self._open.update(zip(handles, (prompt for prompt, _ in more), strict=True))
+        return bool(self._open)
+
+    def _collect(self, handle: RequestHandle) -> None:
+        prompt = self._open.pop(handle, None)
+        if prompt is None:  # Ctrl-C came in the middle of submitting it
+            return
+        try:
+            result = handle.result()
+        except RequestError as error:
+            self.skip(f"{prompt.where}: {error}")
+            return
+        self._writer.write(prompt, result)
+        self._written += 1
+        self._tokens += sum(len(choice.token_ids) for choice in result.outputs)

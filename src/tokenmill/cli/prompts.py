@@ -1,0 +1,143 @@
+"""The prompts of `tokenmill generate`: from an argument, standard input, text lines or JSONL."""
+
+import difflib
+import logging
+import re
+import sys
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from tokenmill.config import files
+from tokenmill.config.declare import brief, options_of
+from tokenmill.config.sampling import SamplingParams
+from tokenmill.errors import FileError, RequestError
+
+logger = logging.getLogger(__name__)
+
+STANDARD_STREAM = "-"
+PROMPT_FIELDS = {"prompt": str, "prompt_token_ids": list, "messages": list}
+_SAMPLING_FIELDS = options_of(SamplingParams)
+
+
+class InputFormat(StrEnum):
+    AUTO = "auto"
+    TEXT = "text"
+    JSONL = "jsonl"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    index: int  # among the lines that are not blank, from 0
+    where: str  # for messages: "prompts.jsonl, line 40"
+    field: str  # one of PROMPT_FIELDS
+    content: Any
+    params: SamplingParams
+    id: Any = None
+
+
+def read_one_prompt(argument: str | None, params: SamplingParams) -> Prompt:
+    if argument is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise RequestError("no prompt: give one after the model, pipe one in, or use --input FILE")
+    if argument is None or argument == STANDARD_STREAM:
+        argument = read_standard_input().rstrip("\n")
+    if not argument:
+        raise RequestError("the prompt is empty")
+    return Prompt(0, "the prompt", "prompt", argument, params)
+
+
+def read_prompts(
+    path: str, input_format: InputFormat, params: SamplingParams
+) -> tuple[list[Prompt], list[str]]:
+    """A file's prompts, and a message for each line that is not one."""
+    if path == STANDARD_STREAM:
+        source, text = "standard input", read_standard_input()
+    else:
+        source, text = path, files.read_text(path)
+    lines = [(f"{source}, line {number}", line) for number, line in files.numbered_lines(text)]
+    if not lines:
+        raise FileError(f"{source} holds no prompts")
+    if input_format is InputFormat.AUTO:
+        input_format = _detect_format(source, text)
+    if input_format is InputFormat.JSONL:
+        return _read_records(lines, params)
+    return [
+        Prompt(index, where, "prompt", line, params) for index, (where, line) in enumerate(lines)
+    ], []
+
+
+def read_standard_input() -> str:
+    return files.decode(sys.stdin.buffer.read() if sys.stdin else b"", "standard input")
+
+
+def _detect_format(source: str, text: str) -> InputFormat:
+    suffix = Path(source).suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        raise FileError(
+            f"{source} looks like a table; convert it to JSONL, "
+            "or use --input-format text to take each whole line as a prompt"
+        )
+    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return InputFormat.JSONL
+    return InputFormat.TEXT
+
+
+def _read_records(
+    lines: list[tuple[str, str]], params: SamplingParams
+) -> tuple[list[Prompt], list[str]]:
+    prompts, problems = [], []
+    ignored: set[str] = set()
+    for index, (where, line) in enumerate(lines):
+        try:
+            record = files.parse_json_line(line, where)
+            prompts.append(_read_record(index, where, record, params, ignored))
+        except FileError as error:
+            if index == 0 and not line.rstrip().endswith("}"):
+                raise  # a file of another form, such as indented JSON, not a slip in one line
+            problems.append(str(error))
+    if not prompts:
+        raise FileError(problems[0])
+    if ignored:
+        logger.warning("ignoring the input's fields %s", brief(sorted(ignored)))
+    return prompts, problems
+
+
+def _read_record(
+    index: int, where: str, record: dict[str, Any], params: SamplingParams, ignored: set[str]
+) -> Prompt:
+    # Table exporters write null for a cell that was left empty.
+    record = {key: value for key, value in record.items() if value is not None}
+    fields = [field for field in PROMPT_FIELDS if field in record]
+    if len(fields) != 1:
+        raise FileError(
+            f"{where}: needs exactly one of {', '.join(PROMPT_FIELDS)}, "
+            f"but has {brief(list(record))}"
+        )
+    field = fields[0]
+    content, prompt_id = record.pop(field), record.pop("id", None)
+    if not isinstance(content, PROMPT_FIELDS[field]) or not content:
+        expected = "string" if field == "prompt" else "list"
+        raise FileError(f"{where}: {field} must be a non-empty {expected}, not {brief(content)}")
+
+    ignored.update(key for key in record if key not in ignored and not _is_about_sampling(key))
+    overrides = {key: _unquoted(key, record[key]) for key in record if key not in ignored}
+    try:
+        params = replace(params, **overrides) if overrides else params
+    except RequestError as error:
+        raise FileError(f"{where}: {error}") from None
+    return Prompt(index, where, field, content, params, prompt_id)
+
+
+def _unquoted(key: str, value: Any) -> Any:
+    """A file converted from CSV has "12" for 12."""
+    if isinstance(value, str) and key in _SAMPLING_FIELDS:
+        return _SAMPLING_FIELDS[key].kind.parse(value)
+    return value
+
+
+def _is_about_sampling(key: str) -> bool:
+    """Data sets carry fields of their own, but a near miss is a slip that changes the answer."""
+    return key in _SAMPLING_FIELDS or bool(
+        difflib.get_close_matches(key.lower(), _SAMPLING_FIELDS, cutoff=0.8)
+    )
