@@ -64,7 +64,7 @@ class Batch:
                 raise
         seconds = max(time.monotonic() - started, 1e-9)
         tell(
-            f"{self._written} results, {self._tokens} tokens in {seconds:.2f} s: "
+            f"{self._written} answered, {self._tokens} tokens in {seconds:.2f} s: "
             f"{self._tokens / seconds:.1f} tokens/s"
             + (f"; {self.skipped} skipped" if self.skipped else "")
         )

@@ -75,7 +75,7 @@ class Conversation:
         self._turns = []
 
     def say(self, text: str) -> None:
-        """Stream the reply. A message that is refused leaves the history as it was."""
+        """Stream the reply. A message that gets none leaves the history as it was."""
         turns = self._latest_that_fit([*self._turns, {"role": "user", "content": text}])
         request = self._frontend.prepare_chat(self._system + turns, self._params)
         if forgotten := len(self._turns) + 1 - len(turns):
@@ -85,7 +85,8 @@ class Conversation:
         try:
             result = stream_answer(handle, shown)
         finally:
-            self._turns = [*turns, {"role": "assistant", "content": "".join(shown)}]
+            if shown:
+                self._turns = [*turns, {"role": "assistant", "content": "".join(shown)}]
         tell(f"({describe_speed(result, self._params.max_tokens)})")
 
     def _latest_that_fit(self, turns: list[Message]) -> list[Message]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tokenmill.cli.prompts import STANDARD_STREAM, Prompt
+from tokenmill.cli.terminal import reporting_write_failure
 from tokenmill.config import files
 from tokenmill.errors import FileError
 
@@ -30,7 +31,7 @@ class ResultWriter:
 
     def write(self, prompt: Prompt, result: RequestOutput) -> None:
         line = json.dumps(_record(prompt, result), ensure_ascii=False) + "\n"
-        with _reporting_failure(self._name):
+        with reporting_write_failure(self._name):
             # Cutting only now means that a run which fails to start leaves the file as it was.
             if self._keep_bytes is not None:
                 self._stream.truncate(self._keep_bytes)
@@ -53,7 +54,7 @@ def open_results(
     path = Path(output)
     answered: set[int] = set()
     keep_bytes = None
-    with _reporting_failure(output):
+    with reporting_write_failure(output):
         is_new = not os.path.lexists(path)
         if path.is_file() and path.stat().st_size:
             if not (overwrite or resume):
@@ -70,16 +71,6 @@ def open_results(
             stream.close()
             if is_new and not path.stat().st_size:
                 path.unlink()
-
-
-@contextmanager
-def _reporting_failure(name: str) -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        raise  # the reader has seen enough; that needs no message
-    except OSError as error:
-        raise FileError(f"cannot write {name}: {error.strerror}") from None
 
 
 def _same_file(source: str, output: str) -> bool:

@@ -2,6 +2,10 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tokenmill.errors import FileError
 
 # Control characters would let a file's or a model's text drive the terminal.
 _VISIBLE = {
@@ -9,12 +13,23 @@ _VISIBLE = {
 }
 
 
+@contextmanager
+def reporting_write_failure(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # the reader has seen enough; that needs no message
+    except OSError as error:
+        raise FileError(f"cannot write {name}: {error.strerror}") from None
+
+
 def show(text: str) -> None:
     """Write an answer's text at once: exactly to a pipe or file, defused to a terminal."""
     if sys.stdout.isatty():
         text = text.replace("\r", "").translate(_VISIBLE)
-    sys.stdout.write(text)
-    sys.stdout.flush()
+    with reporting_write_failure("standard output"):
+        sys.stdout.write(text)
+        sys.stdout.flush()
 
 
 def tell(message: str) -> None:

@@ -1,0 +1,159 @@
+import subprocess
+import sys
+from dataclasses import fields
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+from tokenmill.cli import generate
+from tokenmill.config.settings import Settings
+from tokenmill.errors import ModelError
+
+TENSORRT_LLM_FILE = """\
+max_batch_size: 64
+tensor_parallel_size: 8
+print_iter_log: true
+cuda_graph_config: null
+kv_cache_config:
+  free_gpu_memory_fraction: 0.5
+  enable_block_reuse: false
+"""
+
+
+@pytest.fixture
+def settings_from(tokenmill, monkeypatch):
+    """The settings that the model would be loaded with."""
+
+    def run(*flags):
+        seen = []
+
+        def load(model, settings):
+            seen.append(settings)
+            raise ModelError("far enough")
+
+        monkeypatch.setattr(generate, "load", load)
+        outcome = tokenmill("generate", "model", "Hello", *flags)
+        assert seen, outcome.err
+        return seen[0]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "flags, meant",
+    [
+        ("", {}),
+        ("--max-model-len 32k --dtype=half", {"max_model_len": 32_000, "dtype": "float16"}),
+        (
+            "--max_num_tokens=64 --max-batch-size 2",
+            {"max_num_batched_tokens": 64, "max_num_seqs": 2},
+        ),
+        ("--no-enable-prefix-caching", {"enable_prefix_caching": False}),
+        ("--disable_kv_cache_reuse", {"enable_prefix_caching": False}),
+        ("--trust_remote_code --enable_chunked_prefill --pp_size 1", {"trust_remote_code": True}),
+        ("--kv_cache_free_gpu_memory_fraction .5", {"free_gpu_memory_fraction": 0.5}),
+        ('--hf-overrides {"rope_theta":5}', {"hf_overrides": {"rope_theta": 5}}),
+        ("-tp 1 --revision 1234", {"tensor_parallel_size": 1, "revision": "1234"}),
+    ],
+)
+def test_flags_in_either_spelling(settings_from, flags, meant):
+    assert settings_from(*flags.split()) == meant
+
+
+@pytest.mark.parametrize("flag", ["--config", "--extra_llm_api_options"])
+def test_a_flag_beats_the_file_even_with_its_default_value(settings_from, flag):
+    Path("llm.yaml").write_text(TENSORRT_LLM_FILE, encoding="utf-16")
+    flags = ["--tp_size", 1, "--enable-prefix-caching", "--gpu-memory-utilization", 0.9]
+    assert settings_from(flag, "llm.yaml", *flags) == {
+        "max_num_seqs": 64,
+        "enforce_eager": True,
+        "tensor_parallel_size": 1,
+        "enable_prefix_caching": True,
+        "gpu_memory_utilization": 0.9,
+    }
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("Hi --temperature -1", "temperature must be a number from 0 to 1000, not -1"),
+        ("Hi --top-p nan", "top_p must be a number above 0"),
+        ("Hi --max-tokens many", "max_tokens must be an integer of at least 1, not 'many'"),
+        ("Hi --max-tokens 1 --max_tokens 2", "max_tokens is given twice"),
+        ("Hi --max-num-seqs 1 --max_batch_size 2", "max_num_seqs is given twice"),
+        ("Hi --enforce-eager --no-enforce-eager", "enforce_eager is given twice"),
+        ("Hi --tp_size 2", "tensor_parallel_size=2 is not supported"),
+        ("Hi --config absent.yaml", "cannot read absent.yaml"),
+        ("Hi --config typo.yaml", "typo.yaml: unknown setting 'dtpye'; did you mean 'dtype'?"),
+        ("Hi --config a.yaml --extra_llm_api_options b.yaml", "give one settings file"),
+        ("Hi --input prompts.txt", "a prompt or --input, not both"),
+        ("Hi --resume", "need --output FILE"),
+        ("Hi --logprobs 2", "add --output FILE"),
+        ("Hi --output absent/out.jsonl", "cannot write absent/out.jsonl"),
+        ("Hi --output .", "cannot write ."),
+        ("--input absent.txt", "cannot read absent.txt"),
+        ("", "the prompt is empty"),
+    ],
+)
+def test_a_mistake_is_one_line_before_the_model_loads(tokenmill, monkeypatch, arguments, message):
+    monkeypatch.delattr(generate, "load")
+    Path("typo.yaml").write_text("dtpye: half")
+    code, out, err = tokenmill("generate", "model", *arguments.split())
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert message in err
+
+
+def test_a_missing_prompt_is_not_awaited_from_a_terminal(tokenmill):
+    assert "no prompt" in tokenmill("generate", "model", typed=True).err
+
+
+def test_an_unknown_flag_suggests_the_nearest(tokenmill):
+    code, _, err = tokenmill("generate", "model", "Hi", "--max_model_lenght", 8)
+    assert code == 2
+    assert "--max-model-len" in err.replace("--max-model-lenght", "")
+
+
+def test_a_flag_with_no_effect_says_so_once(tokenmill):
+    err = tokenmill("generate", "model", "--stream_interval", 4).err
+    assert err.count("warning: stream_interval has no effect here") == 1
+
+
+def test_control_characters_in_a_message_do_not_reach_the_terminal(tokenmill):
+    err = tokenmill("generate", "model", "--input", "[red]\x1b[2J").err
+    assert r"cannot read [red]\x1b[2J" in err
+
+
+def test_help_shows_every_usable_setting_in_full(tokenmill):
+    words = tokenmill("generate", "--help").out.split()
+    hidden = {
+        field.name for field in fields(Settings) if f"--{field.name.replace('_', '-')}" not in words
+    }
+    assert hidden == {
+        "tensor_parallel_size",
+        "enable_expert_parallel",
+        "enable_attention_dp",
+        "enable_eplb",
+        "eplb_config",
+        "speculative_config",
+    }
+
+
+@pytest.mark.parametrize(
+    "arguments, shown",
+    [
+        ("--version", f"tokenmill {version('tokenmill')}"),
+        ("--help", "generate"),
+        ("generate --help", "--temperature"),
+        ("bench latency --help", "--max-model-len"),
+    ],
+)
+def test_help_imports_nothing_heavy(arguments, shown):
+    """S1"""
+    program = "from tokenmill.cli.main import main; main()"
+    command = [sys.executable, "-X", "importtime", "-c", program, *arguments.split()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert shown in done.stdout
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "triton"}
