@@ -1,0 +1,201 @@
+"""From whatever a caller passes to a request that the scheduler can trust."""
+
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.config.sampling import SamplingParams
+from tokenmill.errors import RequestError
+from tokenmill.text.chat import Message, render_chat
+from tokenmill.text.tokenizer import Tokenizer, check_unicode
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+
+# Text up to this many characters is always tokenized whole, so errors give its exact length.
+_ALWAYS_COUNTED = 200_000
+# Cutting a text in the middle of a word adds far fewer tokens than this.
+_CUT_MARGIN = 64
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedRequest:
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams  # with the model's defaults filled in
+    max_tokens: int  # clipped to the context
+
+
+class Preparer:
+    """Tokenizes and validates. Every fault is a RequestError. Safe to share between threads."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        *,
+        vocab_size: int,
+        max_model_len: int,
+        sampling_defaults: Mapping[str, float],
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        # An output layer may be padded beyond the tokenizer; those ids are never sampled.
+        self._sampled_ids = min(vocab_size, tokenizer.size) if tokenizer else vocab_size
+        self._max_model_len = max_model_len
+        self._sampling_defaults = sampling_defaults
+        self._last_params: tuple[object, SamplingParams] | None = None
+
+    def prepare(
+        self,
+        prompts: Sequence[Prompt],
+        params: Sequence[SamplingParams | None],
+        *,
+        add_special_tokens: bool = True,
+    ) -> list[PreparedRequest]:
+        parsed: list[tuple[str | None, list[int] | None, SamplingParams]] = []
+        for index, (prompt, given) in enumerate(zip(prompts, params, strict=True)):
+            with _naming("prompt", index, len(prompts)):
+                filled = self._fill_in(given)
+                text, ids = _parse(prompt)
+                if text is not None and ids is None:
+                    self._screen(text, filled)
+                parsed.append((text, ids, filled))
+
+        texts = [text for text, ids, _ in parsed if text is not None and ids is None]
+        encoded = iter(self._encode(texts, add_special_tokens))
+        requests = []
+        for index, (text, ids, filled) in enumerate(parsed):
+            with _naming("prompt", index, len(prompts)):
+                requests.append(self._fit(text, next(encoded) if ids is None else ids, filled))
+        return requests
+
+    def prepare_chats(
+        self,
+        conversations: Sequence[Sequence[Message]],
+        params: Sequence[SamplingParams | None],
+        **template_options: Any,
+    ) -> list[PreparedRequest]:
+        hf_tokenizer = self._need_tokenizer("chat").hf
+        texts = []
+        for index, messages in enumerate(conversations):
+            with _naming("conversation", index, len(conversations)):
+                texts.append(render_chat(hf_tokenizer, messages, **template_options))
+        return self.prepare(texts, params, add_special_tokens=False)  # the template wrote them
+
+    def _fill_in(self, given: object) -> SamplingParams:
+        last = self._last_params  # thousands of prompts usually share one object
+        if last is not None and last[0] is given:
+            return last[1]
+        params = SamplingParams() if given is None else given
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
+        if params.stop:
+            self._need_tokenizer("a stop string")
+        _check_range(params.stop_token_ids, self._sampled_ids, "stop_token_ids")
+        _check_range(list(params.logit_bias or ()), self._sampled_ids, "logit_bias")
+        filled = params.inherit(self._sampling_defaults)
+        self._last_params = (given, filled)
+        return filled
+
+    def _screen(self, text: str, params: SamplingParams) -> None:
+        """Refuses a huge text from its beginning alone: tokenizing takes a second per megabyte."""
+        tokenizer = self._need_tokenizer("a text prompt")
+        if not text:
+            raise RequestError("the prompt is empty")
+        check_unicode(text)
+        if params.truncate_prompt_tokens is not None:
+            return
+        cut = max(_ALWAYS_COUNTED, 8 * self._max_model_len)
+        while cut < len(text):
+            count = len(tokenizer.encode(text[:cut])) - _CUT_MARGIN
+            if count >= self._max_model_len:
+                raise self._too_long(f"over {count} tokens ({len(text)} characters)")
+            cut *= 4
+
+    def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        if self._tokenizer is None:
+            return []
+        return self._tokenizer.encode_batch(texts, add_special_tokens=add_special_tokens)
+
+    def _fit(self, text: str | None, ids: list[int], params: SamplingParams) -> PreparedRequest:
+        if params.truncate_prompt_tokens is not None:
+            ids = ids[-params.truncate_prompt_tokens :]
+        if not ids:
+            raise RequestError("the prompt is empty")
+        room = self._max_model_len - len(ids)
+        if room < 1:
+            raise self._too_long(f"{len(ids)} tokens")
+        _check_range(ids, self._vocab_size, "the prompt")
+        return PreparedRequest(text, ids, params, min(params.max_tokens or room, room))
+
+    def _too_long(self, length: str) -> RequestError:
+        return RequestError(
+            f"the prompt has {length}, but it and the answer must fit in "
+            f"{self._max_model_len} (max_model_len); shorten it or set truncate_prompt_tokens"
+        )
+
+    def _need_tokenizer(self, what: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(f"{what} needs a tokenizer, but skip_tokenizer_init is set")
+        return self._tokenizer
+
+
+def as_prompt_list(prompts: Any) -> list[Prompt]:
+    """One prompt, or an iterable of them, as a list."""
+    if hasattr(prompts, "tolist"):  # an array, a tensor or a data frame's column
+        prompts = prompts.tolist()
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]  # type: ignore[list-item]
+    items = list(prompts)
+    return [items] if items and isinstance(items[0], numbers.Number) else items
+
+
+def _parse(prompt: object) -> tuple[str | None, list[int] | None]:
+    """The prompt's text and its ids, of which at least one is given."""
+    if isinstance(prompt, str):
+        return prompt, None
+    if not isinstance(prompt, Mapping):
+        return None, _token_ids(prompt)
+    if unknown := [key for key in prompt if key not in ("prompt", "prompt_token_ids")]:
+        raise RequestError(
+            f"a prompt's keys are 'prompt' and 'prompt_token_ids', not {unknown[0]!r}"
+        )
+    text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+    if text is None and ids is None:
+        raise RequestError("a prompt given as a mapping needs 'prompt' or 'prompt_token_ids'")
+    if not isinstance(text, str | None):
+        raise RequestError(f"'prompt' must be a string, not {type(text).__name__}")
+    return text, None if ids is None else _token_ids(ids)
+
+
+def _token_ids(given: Any) -> list[int]:
+    """A list of our own, which the caller cannot change while the request runs."""
+    ids = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(ids, list | tuple | range):
+        raise RequestError(
+            f"a prompt is a string, or its token ids as a list; got {type(given).__name__}"
+        )
+    kinds = set(map(type, ids)) - {int}
+    for kind in kinds:
+        if kind is bool or not issubclass(kind, numbers.Integral):
+            raise RequestError(f"token ids must be integers, not {kind.__name__}")
+    return list(map(int, ids)) if kinds else list(ids)
+
+
+def _check_range(ids: Sequence[int], size: int, where: str) -> None:
+    if ids and (min(ids) < 0 or max(ids) >= size):
+        outside = next(token for token in ids if not 0 <= token < size)
+        raise RequestError(
+            f"token id {outside} in {where} is outside the vocabulary (0 to {size - 1})"
+        )
+
+
+@contextmanager
+def _naming(noun: str, index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if count == 1:
+            raise
+        raise RequestError(f"{noun} at index {index}: {error}") from None

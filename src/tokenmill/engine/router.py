@@ -1,0 +1,132 @@
+"""Hands what each step reports to the requests that it belongs to."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from tokenmill.engine.choice import Choice, read_logprobs
+from tokenmill.engine.request import Request
+from tokenmill.errors import EngineError, RequestError
+from tokenmill.scheduler.scheduler import NewToken
+from tokenmill.text.decoding import TokenTexts
+from tokenmill.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenmill.engine.core import StepReport
+    from tokenmill.runner.results import TokenLogprobs
+
+logger = logging.getLogger(__name__)
+
+
+class Router:
+    """`open` comes before the engine hears of a request; the rest runs in the engine's thread."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._token_texts = TokenTexts(tokenizer) if tokenizer else None
+        self._open: dict[int, tuple[Request, Choice]] = {}
+        # Token lists of the sequences that need nothing but an append until their last token.
+        self._collecting: dict[int, list[int]] = {}
+        self._unwanted: list[int] = []
+
+    def open(self, request: Request) -> None:
+        for sequence_id, choice in zip(request.sequence_ids, request.choices, strict=True):
+            self._open[sequence_id] = request, choice
+
+    def on_step(self, report: StepReport) -> list[int]:
+        """Returns the sequences that ended here, for reasons that the scheduler cannot see."""
+        for sequence_id, first_position, table in report.prompt_logprobs:
+            self._score_prompt(sequence_id, first_position, table)
+        now = time.monotonic()
+        collecting = self._collecting
+        for new in report.tokens:
+            token_ids = collecting.get(new.sequence_id)
+            if token_ids is not None and new.finish_reason is None:
+                token_ids.append(new.token)
+            else:
+                self._add_token(new, report.logprobs, now)
+        unwanted, self._unwanted = self._unwanted, []
+        return unwanted
+
+    def on_abort(self, sequence_ids: Iterable[int]) -> None:
+        for sequence_id in sequence_ids:
+            if sequence_id not in self._open:
+                continue
+            request, choice = self._open[sequence_id]
+            try:
+                with request.lock:
+                    choice.finish("abort")
+                    request.record(choice, time.monotonic())
+            except Exception as error:
+                self._fail(request, error)
+                continue
+            self._close(sequence_id)
+            request.announce()
+
+    def on_stop(self, error: EngineError) -> None:
+        requests = [request for request, _ in self._open.values()]
+        self._open.clear()
+        self._collecting.clear()
+        for request in requests:
+            request.fail(error)
+
+    def _add_token(self, new: NewToken, table: TokenLogprobs | None, now: float) -> None:
+        if new.sequence_id not in self._open:
+            return  # it ended while this step was in flight
+        request, choice = self._open[new.sequence_id]
+        try:
+            with request.lock:
+                if request.first_token_time is None:
+                    request.first_token_time = now
+                    request.num_cached_tokens = new.num_cached
+                count = request.prepared.params.logprobs
+                if count is not None:
+                    assert table is not None
+                    logprobs = read_logprobs(table, new.index, count, self._texts_for(request))
+                    choice.add_logprobs(new.token, logprobs)
+                choice.add(new.token, new.finish_reason, new.stop_token)
+                request.record(choice, now)
+        except Exception as error:
+            self._fail(request, error)
+            return
+        if choice.finish_reason is not None:
+            self._close(new.sequence_id)
+            if new.finish_reason is None:
+                self._unwanted.append(new.sequence_id)
+        elif choice.only_collects_tokens:
+            self._collecting[new.sequence_id] = choice.token_ids
+        request.announce()
+
+    def _score_prompt(self, sequence_id: int, first_position: int, table: TokenLogprobs) -> None:
+        if sequence_id not in self._open:
+            return
+        request, _ = self._open[sequence_id]
+        count, texts = request.prepared.params.prompt_logprobs, self._texts_for(request)
+        assert count is not None and request.prompt_logprobs is not None
+        try:
+            rows = [read_logprobs(table, row, count, texts) for row in range(len(table.ranks))]
+        except Exception as error:
+            self._fail(request, error)
+            return
+        with request.lock:
+            scored = request.prompt_logprobs.copy()  # snapshots share the list they were given
+            scored[first_position : first_position + len(rows)] = rows
+            request.prompt_logprobs = scored
+
+    def _texts_for(self, request: Request) -> TokenTexts | None:
+        return self._token_texts if request.prepared.params.detokenize else None
+
+    def _fail(self, request: Request, cause: Exception) -> None:
+        logger.error("request %s failed while its output was read", request.id, exc_info=cause)
+        for sequence_id in request.sequence_ids:
+            self._close(sequence_id)
+        self._unwanted += request.sequence_ids
+        error = RequestError(f"cannot read the request's output: {type(cause).__name__}: {cause}")
+        error.__cause__ = cause
+        request.fail(error)
+
+    def _close(self, sequence_id: int) -> None:
+        self._open.pop(sequence_id, None)
+        self._collecting.pop(sequence_id, None)

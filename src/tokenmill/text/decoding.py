@@ -1,0 +1,89 @@
+"""Generated tokens to text, as a continuation of the prompt.
+
+A token has no text of its own: it may hold part of a character, and SentencePiece drops the
+space in front of whichever token comes first. So tokens are decoded after some context, whose
+own text is then cut off.
+
+`tokenizers.decoders.DecodeStream` works the same way, but cannot release what it holds when
+generation ends, and raises when stray bytes follow a character made of byte tokens.
+"""
+
+from collections.abc import Sequence
+
+from tokenmill.text.tokenizer import Tokenizer
+
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+# Tokens that have not made a whole character by now never will; waiting on would be quadratic.
+_MAX_PENDING = 32
+
+
+class IncrementalDecoder:
+    """Turns tokens into text as they arrive, and never gives out part of a character."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._skip_special_tokens = skip_special_tokens
+        self._pending: list[int] = []
+        self._context: list[int] = []
+        self._context_text = ""
+        for token in reversed(prompt):
+            if self._shown([token]) and self._try_as_context([token]):
+                break
+
+    def push(self, token: int) -> str:
+        """The text that `token` completes."""
+        self._pending += self._shown([token])
+        text = self.peek(self._pending)
+        if text.endswith(_BROKEN) and len(self._pending) < _MAX_PENDING:
+            return ""
+        if self._pending:
+            self._try_as_context(self._pending)
+            self._pending = []
+        return text
+
+    def flush(self) -> str:
+        """What is still held when generation ends; half a character shows as U+FFFD."""
+        pending, self._pending = self._pending, []
+        return self.peek(pending) if pending else ""
+
+    def finish(self, tokens: list[int]) -> str:
+        """The same text as pushing each token and flushing, usually from a single decode."""
+        text = self.peek(self._pending + tokens)
+        if _BROKEN not in text:
+            return text
+        # One stray byte token spoils the whole run of byte tokens around it; pushing contains it.
+        return "".join(map(self.push, tokens)) + self.flush()
+
+    def peek(self, tokens: list[int]) -> str:
+        """The text of `tokens`, were they to follow the text given out so far."""
+        text = self._decode(self._context + tokens)
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
+        return self._decode(tokens)  # stray bytes spoilt the context too
+
+    def _try_as_context(self, tokens: list[int]) -> bool:
+        text = self._decode(tokens)
+        if text.endswith(_BROKEN):
+            return False
+        self._context, self._context_text = tokens, text
+        return True
+
+    def _shown(self, tokens: list[int]) -> list[int]:
+        return self._tokenizer.shown(tokens, skip_special_tokens=self._skip_special_tokens)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special_tokens)
+
+
+class TokenTexts(dict[int, str]):
+    """How each token reads in the middle of a text. Filled on demand."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        context = tokenizer.encode("a", add_special_tokens=False)
+        self._decoder = IncrementalDecoder(tokenizer, context, skip_special_tokens=False)
+
+    def __missing__(self, token: int) -> str:
+        text = self[token] = self._decoder.peek([token])
+        return text
