@@ -54,7 +54,7 @@ def _config_class(
     own_class = (fields.get("auto_map") or {}).get("AutoConfig")
     if own_class and trust_remote_code:
         return get_class_from_dynamic_module(own_class, folder)
-    if model_type in CONFIG_MAPPING:
+    if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
         return CONFIG_MAPPING[model_type]
     if own_class:
         raise ModelError(

@@ -29,7 +29,7 @@ def load_generation_config(folder: Path, config: PreTrainedConfig) -> Generation
     return GenerationConfig(eos_ids, sampling)
 
 
-def _token_ids(value: object, path: Path) -> frozenset[int]:
+def _token_ids(value: Any, path: Path) -> frozenset[int]:
     if value is None:
         return frozenset()
     ids = value if isinstance(value, list | tuple) else [value]

@@ -11,7 +11,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from tokenmill.checkpoint.layout import NOT_WEIGHTS, SINGLE_FILE, indexed_shards
 from tokenmill.errors import ModelError

@@ -146,7 +146,7 @@ def as_prompt_list(prompts: Any) -> list[Prompt]:
     if hasattr(prompts, "tolist"):  # an array, a tensor or a data frame's column
         prompts = prompts.tolist()
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]  # type: ignore[list-item]
+        return [prompts]
     items = list(prompts)
     return [items] if items and isinstance(items[0], numbers.Number) else items
 
