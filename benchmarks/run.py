@@ -30,7 +30,7 @@ import torch
 from tokenmill.bench.ceilings import measure_ceilings
 from tokenmill.bench.driver import bench_sampling, run_requests
 from tokenmill.bench.floor import Ceilings
-from tokenmill.bench.report import Startup, build_report, memory_use, versions
+from tokenmill.bench.report import Startup, build_report, bytes_in_use, memory_use, versions
 from tokenmill.bench.text import format_memory
 from tokenmill.bench.workload import Request, random_requests
 from tokenmill.llm import LLM
@@ -143,6 +143,7 @@ class Job:
     ceilings: Ceilings
     start_row: str | None  # the name under which to report the start, if it is wanted
     kernel_cache: str | None  # None: the usual one
+    others_bytes: int  # of the GPU, in use before this process starts
     verbose: bool
 
     def rows(self) -> list[str]:
@@ -181,18 +182,18 @@ def engine_process(job: Job, spawned: float, results: Connection) -> None:
     with LLM(model.source, **model.settings) as llm:
         startup = Startup(time.monotonic() - spawned, dict(llm._frontend.timer.phases))
         if job.start_row:
-            results.send(attempt(job.start_row, describe_start, llm, startup))
+            results.send(attempt(job.start_row, describe_start, llm, startup, job))
         for workload in model.workloads:
             row = f"{model.name}/{workload.name}"
             results.send(attempt(row, measure_engine, llm, workload, startup, job))
 
 
-def describe_start(llm: LLM, startup: Startup) -> Result:
+def describe_start(llm: LLM, startup: Startup, job: Job) -> Result:
     weights = startup.phases_s["weights"]
     phases = {
         "Python and torch": startup.total_s - sum(startup.phases_s.values())
     } | startup.phases_s
-    memory = memory_use(llm._frontend.info)
+    memory = memory_use(llm._frontend.info, job.others_bytes)
     parts = ", ".join(f"{name} {seconds:.1f}" for name, seconds in phases.items() if seconds > 0.05)
     summary = f"{startup.total_s - weights:9.1f} s, and {weights:.1f} s for weights ({parts})"
     return {"summary": summary, "startup": asdict(startup), "memory": memory}
@@ -207,7 +208,7 @@ def measure_engine(llm: LLM, workload: Workload, startup: Startup, job: Job) -> 
         concurrency=workload.concurrency,
         warmup=1,
     )
-    memory = memory_use(info)
+    memory = memory_use(info, job.others_bytes)
     report = build_report(
         job.model.source, info, run, startup=startup, memory=memory, ceilings=job.ceilings
     )
@@ -227,7 +228,15 @@ def run_engine(
     model: Model, ceilings: Ceilings, options: argparse.Namespace, record: Callable[[Result], None]
 ) -> None:
     model = replace(model, settings=model.settings | options.settings)
-    job = Job(model, ceilings, start_row=None, kernel_cache=None, verbose=options.verbose)
+    device = torch.device(model.settings["device"])
+    job = Job(
+        model,
+        ceilings,
+        start_row=None,
+        kernel_cache=None,
+        others_bytes=bytes_in_use(device) if device.type == "cuda" else 0,
+        verbose=options.verbose,
+    )
     if model.time_start:
         with tempfile.TemporaryDirectory(prefix="tokenmill-kernels-") as cache:
             row = f"{model.name}/{READY}"

@@ -4,6 +4,7 @@ import pytest
 
 from tokenmill.bench import figures
 from tokenmill.bench.figures import Measurement
+from tokenmill.bench.text import format_memory
 
 # Input, output and cached tokens; submitted, first token, finished.
 REQUESTS = [
@@ -72,3 +73,10 @@ def test_percentiles_are_not_interpolated(count, percentiles):
         "average": (count + 1) / 2,
         **dict(zip(["p50", "p90", "p95", "p99"], percentiles, strict=True)),
     }
+
+
+def test_memory_is_shown_in_gib_against_the_budget():
+    memory = {"peak_bytes": 3 << 30, "outside_torch_bytes": 1 << 29, "budget_bytes": 4 << 30}
+
+    assert format_memory(memory) == "3.00 GiB in torch + 0.50 outside it, of a budget of 4.00"
+    assert format_memory(dict.fromkeys(memory)) == "n/a"

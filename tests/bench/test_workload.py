@@ -36,7 +36,7 @@ def test_a_limit_takes_the_first_requests_and_warns_if_there_are_too_few(tmp_pat
     "line, cause",
     [
         ('{"input_ids": [1], ', "not valid JSON"),
-        ("[1, 2]", "one JSON object"),
+        ("[1, 2]", "must hold one"),
         ('{"input_ids": [1]}', "output_tokens.*missing"),
         ('{"input_ids": [1], "output_tokens": 0}', "output_tokens must be"),
         ('{"input_ids": [1], "output_tokens": 1.5}', "output_tokens must be"),

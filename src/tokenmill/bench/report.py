@@ -63,11 +63,24 @@ def build_report(
     }
 
 
-def memory_use(info: EngineInfo) -> dict[str, int | None]:
-    """Read while the engine is running. The peak is all that torch has taken from the driver."""
+def memory_use(info: EngineInfo, others_bytes: int = 0) -> dict[str, int | None]:
+    """Call while the engine runs. `others_bytes` is what other processes are known to hold."""
     device = torch.device(info.device)
-    peak = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None
-    return {"peak_bytes": peak, "budget_bytes": info.memory_budget_bytes}
+    peak = outside = None
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_reserved(device)
+        outside = bytes_in_use(device) - others_bytes - torch.cuda.memory_reserved(device)
+    return {
+        "peak_bytes": peak,
+        "outside_torch_bytes": outside,
+        "budget_bytes": info.memory_budget_bytes,
+    }
+
+
+def bytes_in_use(device: torch.device) -> int:
+    """On the whole card, by every process."""
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free
 
 
 def versions() -> dict[str, str]:

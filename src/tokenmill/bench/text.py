@@ -30,6 +30,7 @@ DISTRIBUTIONS = {
     "gen_tps_percentiles": ("GTPS", "Output speed (tps/user)"),
 }
 LABEL_WIDTH = 50
+GIB = 1 << 30
 
 
 def format_report(report: Mapping[str, Any]) -> str:
@@ -50,13 +51,13 @@ def format_report(report: Mapping[str, Any]) -> str:
 
 
 def format_memory(memory: Mapping[str, int | None]) -> str:
-    peak, budget = memory["peak_bytes"], memory["budget_bytes"]
-    if peak is None:
+    peak, outside = memory["peak_bytes"], memory["outside_torch_bytes"]
+    if peak is None or outside is None:
         return "n/a"
-    if budget is None:
-        return f"{peak / 2**30:.2f} GiB"
-    verdict = "within" if peak <= budget else "OVER"
-    return f"{peak / 2**30:.2f} GiB, {verdict} the budget of {budget / 2**30:.2f} GiB"
+    text = f"{peak / GIB:.2f} GiB in torch + {outside / GIB:.2f} outside it"
+    if budget := memory["budget_bytes"]:
+        text += f", of a budget of {budget / GIB:.2f}"
+    return text
 
 
 def _engine_lines(report: Mapping[str, Any]) -> Iterator[str]:
