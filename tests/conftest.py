@@ -20,16 +20,25 @@ def device(request):
 
 
 @pytest.fixture
-def kernel_device(device):
+def kernel_device(device, monkeypatch):
     """Where Triton kernels run: the GPU, or the interpreter on a machine without one."""
+    pytest.importorskip("triton")
+    from tests.support.interpreter import mend_casts
     from tokenmill.kernels.launch import forcing_triton
 
-    pytest.importorskip("triton")
     if device == "cpu" and HAS_GPU:
         pytest.skip("kernels are compiled, not interpreted, on a machine with a GPU")
+    mend_casts(monkeypatch)
     torch.manual_seed(0)
     with forcing_triton(True):
         yield device
+
+
+@pytest.fixture(params=["float32", "float16", "bfloat16"])
+def kernel_dtype(request, kernel_device):
+    if request.param == "bfloat16" and kernel_device == "cpu":
+        pytest.skip("the interpreter has no bfloat16 arithmetic")
+    return getattr(torch, request.param)
 
 
 @pytest.fixture(scope="session")

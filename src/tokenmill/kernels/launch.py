@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
@@ -19,8 +19,13 @@ try:
 except ImportError:  # Triton has no wheels beyond Linux; the references run without it
     triton = tl = gdc_launch_dependents = gdc_wait = None
 
-Pointer: TypeAlias = Any  # a tensor argument, as a kernel sees it
-Block: TypeAlias = Any  # a value inside a kernel
+__all__ = ["tl"]  # for the kernels, which must import without Triton too
+
+if TYPE_CHECKING or tl is None:
+    Pointer: TypeAlias = Any  # a tensor argument, as a kernel sees it
+    Block: TypeAlias = Any  # a value inside a kernel
+else:  # Triton evaluates a kernel's annotations, and accepts only its own types
+    Pointer = Block = tl.tensor
 
 _triton_override: ContextVar[bool | None] = ContextVar("triton_override", default=None)
 _compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
@@ -73,8 +78,9 @@ def forcing_triton(enabled: bool) -> Iterator[None]:
 def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Run a kernel whose first argument is a tensor and whose last is `CHAINED: tl.constexpr`.
 
-    From Hopper on, a kernel may start while the one before it drains, so it must call
-    `await_inputs(CHAINED)` before it touches anything but weights.
+    From Hopper on, a kernel may start while the one before it drains. It must therefore call
+    `await_inputs` before it writes anything or reads that kernel's output, and only then
+    `release_next`.
     """
     chained = hardware(args[0].device).capability >= 90
     if chained:
@@ -91,8 +97,13 @@ def compiling_in_parallel() -> Iterator[list[Any]]:
     compiled: list[Any] = []
     token = _compiling.set(compiled)
     try:
-        with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
-            yield compiled
+        with ThreadPoolExecutor() as pool:
+            with triton.AsyncCompileMode(pool):
+                yield compiled
+            compiled[:] = {each.result() if hasattr(each, "result") else each for each in compiled}
+            # Triton 3.6 also builds a C launcher per kernel, one by one unless they are cached.
+            build_launcher = triton.runtime.driver.active.launcher_cls
+            list(pool.map(lambda each: build_launcher(each.src, each.metadata), compiled))
     finally:
         _compiling.reset(token)
 
@@ -116,6 +127,3 @@ def cdiv(numerator: int, denominator: int) -> int:
 
 def next_power_of_2(value: int) -> int:
     return 1 << (value - 1).bit_length()
-
-
-__all__ = ["tl"]

@@ -1,0 +1,28 @@
+"""What an engine settled on at start-up."""
+
+from dataclasses import dataclass
+
+from tokenmill.models.cost import ModelCost
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    device: str
+    device_name: str
+    dtype: str
+    weight_format: str
+    kv_cache_format: str
+    max_model_len: int
+    vocab_size: int  # rows of the embedding
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_tokens: int
+    memory_budget_bytes: int | None  # on a GPU
+    cost: ModelCost
+
+    def __str__(self) -> str:
+        return (
+            f"{self.device_name}: {self.dtype} with {self.weight_format} weights, a context of "
+            f"{self.max_model_len:,} tokens, and a {self.kv_cache_format} KV cache of "
+            f"{self.kv_cache_tokens:,}"
+        )

@@ -1,0 +1,185 @@
+"""Attention for one new token per sequence. Long contexts are split, and merged in one launch."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from tokenmill.kernels.attention.softmax import (
+    Tiles,
+    attend_range,
+    begin_softmax,
+    end_softmax,
+    shared_arguments,
+)
+from tokenmill.kernels.attention.work import AttentionWork
+from tokenmill.kernels.fp8 import store_scaled
+from tokenmill.kernels.launch import (
+    Block,
+    Hardware,
+    Pointer,
+    await_inputs,
+    hardware,
+    kernel,
+    launch,
+    next_power_of_2,
+    release_next,
+    tl,
+)
+from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
+
+
+def choose_tiles(query: Tensor, kv: PagedKV, items: int, card: Hardware) -> Tiles:
+    if query.itemsize == 4 or kv.head_size > 128:
+        return Tiles(keys=32, stages=2, warps=4, programs=items)
+    return Tiles(keys=64, stages=3, warps=4, programs=items)
+
+
+@kernel()
+def _merge_splits(
+    partials_ptr: Pointer,
+    weights_ptr: Pointer,
+    first_item: Block,
+    splits: Block,
+    heads: Block,
+    is_head: Block,
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> Block:
+    """Always in the order of the splits, whichever finished last."""
+    dims = tl.arange(0, BLOCK_D)[None, None, :]
+    total = tl.zeros((heads.shape[0], BLOCK_D), tl.float32)
+    largest = tl.full(heads.shape, -1e30, tl.float32)
+    denominator = tl.zeros(heads.shape, tl.float32)
+    for start in range(0, splits, 4):
+        split = start + tl.arange(0, 4)[:, None]
+        index = (first_item + split) * HEADS + heads[None, :]
+        inside = (split < splits) & is_head[None, :]
+        # Other processors wrote these, so the loads must pass this one's cache.
+        logs = tl.load(weights_ptr + index, mask=inside, other=-1e30, cache_modifier=".cg")
+        partials = tl.load(
+            partials_ptr + index[:, :, None] * HEAD_SIZE + dims,
+            mask=inside[:, :, None] & (dims < HEAD_SIZE),
+            other=0.0,
+            cache_modifier=".cg",
+        )
+        new_largest = tl.maximum(largest, tl.max(logs, axis=0))
+        weights = tl.exp2(logs - new_largest[None, :])
+        fade = tl.exp2(largest - new_largest)
+        largest = new_largest
+        denominator = denominator * fade + tl.sum(weights, axis=0)
+        total = total * fade[:, None] + tl.sum(partials * weights[:, :, None], axis=0)
+    return total / denominator[:, None]
+
+
+@kernel("table_stride")
+def _decode_attention_kernel(
+    query_ptr: Pointer,
+    out_ptr: Pointer,
+    out_scale_ptr: Pointer,
+    counts_ptr: Pointer,
+    items_ptr: Pointer,
+    partials_ptr: Pointer,
+    partial_weights_ptr: Pointer,
+    arrivals_ptr: Pointer,
+    rows_ptr: Pointer,
+    positions_ptr: Pointer,
+    page_table_ptr: Pointer,
+    keys_ptr: Pointer,
+    values_ptr: Pointer,
+    key_token_scales_ptr: Pointer,
+    value_token_scales_ptr: Pointer,
+    table_stride: int,
+    score_scale: float,
+    value_scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    kv_head = tl.program_id(0)
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    heads = kv_head * GROUP + tl.arange(0, BLOCK_M)
+    is_head = tl.arange(0, BLOCK_M) < GROUP
+    inside = is_head[:, None] & (dims < HEAD_SIZE)
+
+    for item in range(tl.program_id(1), tl.load(counts_ptr), tl.num_programs(1)):
+        # The step's layout was fixed before the first layer, so it needs no wait.
+        token = tl.load(items_ptr + 3 * item).to(tl.int64)
+        split = tl.load(items_ptr + 3 * item + 1)
+        splits = tl.load(items_ptr + 3 * item + 2)
+        pages_ptr = page_table_ptr + tl.load(rows_ptr + token).to(tl.int64) * table_stride
+        length = tl.load(positions_ptr + token) + 1
+        first = tl.maximum(length - WINDOW, 0) if WINDOW else 0
+        span = tl.cdiv(length - first, splits * BLOCK_N) * BLOCK_N
+        start = first + split * span
+        await_inputs(CHAINED)
+        release_next(CHAINED)
+
+        offsets = (token * HEADS + heads[:, None]) * HEAD_SIZE + dims
+        query, state = begin_softmax(tl.load(query_ptr + offsets, mask=inside, other=0.0), keys_ptr)
+        state = attend_range(
+            state, query, None, start, tl.minimum(start + span, length),
+            pages_ptr, keys_ptr, values_ptr, key_token_scales_ptr, value_token_scales_ptr,
+            score_scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, WINDOW, BLOCK_N, MASKED=True,
+        )  # fmt: skip
+        out, log_denominator = end_softmax(state, value_scale, value_token_scales_ptr)
+
+        if splits == 1:
+            store_scaled(out_ptr + offsets, out, inside, out_scale_ptr)
+        else:
+            index = item * HEADS + heads
+            tl.store(partials_ptr + index[:, None] * HEAD_SIZE + dims, out, mask=inside)
+            tl.store(partial_weights_ptr + index, log_denominator, mask=is_head)
+            tl.debug_barrier()  # every thread has stored before one announces it
+            arrived_ptr = arrivals_ptr + (item - split) * KV_HEADS + kv_head
+            if tl.atomic_add(arrived_ptr, 1, sem="acq_rel") == splits - 1:
+                tl.store(arrived_ptr, 0)
+                group = tl.arange(0, BLOCK_GROUP)
+                merged = _merge_splits(
+                    partials_ptr, partial_weights_ptr, item - split, splits,
+                    kv_head * GROUP + group, group < GROUP, HEADS, HEAD_SIZE, BLOCK_D,
+                )  # fmt: skip
+                head_rows = token * HEADS + kv_head * GROUP + group[:, None]
+                is_merged = (group[:, None] < GROUP) & (dims < HEAD_SIZE)
+                store_scaled(
+                    out_ptr + head_rows * HEAD_SIZE + dims, merged, is_merged, out_scale_ptr
+                )
+    if tl.program_id(1) == 0:  # even with no work, this kernel must not end before the last one
+        await_inputs(CHAINED)
+
+
+def decode_attention(
+    query: Tensor,
+    kv: PagedKV,
+    places: TokenPlaces,
+    work: AttentionWork,
+    scale: float,
+    out: Tensor,
+    out_scale: Tensor | None,
+) -> None:
+    """Write the rows of `out` that `work.decode_items` name."""
+    tiles = choose_tiles(query, kv, len(work.decode_items), hardware(query.device))
+    block_group = next_power_of_2(query.shape[1] // kv.kv_heads)
+    launch(
+        _decode_attention_kernel,
+        (kv.kv_heads, tiles.programs),
+        query,
+        out,
+        out_scale,
+        work.counts,
+        work.decode_items,
+        work.partials,
+        work.partial_weights,
+        work.arrivals,
+        BLOCK_GROUP=block_group,
+        BLOCK_M=max(16, block_group),
+        **shared_arguments(query, kv, places, scale, tiles),
+    )

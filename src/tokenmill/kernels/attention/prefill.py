@@ -1,0 +1,122 @@
+"""Attention for chunks of many new tokens. The heads that share keys share a tile."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from tokenmill.kernels.attention.softmax import (
+    Tiles,
+    attend_range,
+    begin_softmax,
+    end_softmax,
+    shared_arguments,
+)
+from tokenmill.kernels.attention.work import AttentionWork
+from tokenmill.kernels.fp8 import store_scaled
+from tokenmill.kernels.launch import (
+    Hardware,
+    Pointer,
+    await_inputs,
+    cdiv,
+    hardware,
+    kernel,
+    launch,
+    release_next,
+    tl,
+)
+from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
+
+
+def choose_tiles(query: Tensor, kv: PagedKV, tile_rows: int, card: Hardware) -> Tiles:
+    tokens, heads, _ = query.shape
+    # Idle programs are not free, so expect a few ragged tiles; more only lengthen the loop.
+    full_tiles = cdiv(tokens, tile_rows // (heads // kv.kv_heads))
+    programs = full_tiles + cdiv(full_tiles, 4) + 4
+    if query.itemsize == 4 or kv.head_size > 128:
+        return Tiles(keys=32, stages=1, warps=4, programs=programs)
+    stages = 3 if card.shared_memory > 160 << 10 else 2
+    return Tiles(keys=64, stages=stages, warps=8, programs=programs)
+
+
+@kernel("table_stride")
+def _prefill_attention_kernel(
+    query_ptr: Pointer,
+    out_ptr: Pointer,
+    out_scale_ptr: Pointer,
+    counts_ptr: Pointer,
+    tiles_ptr: Pointer,
+    rows_ptr: Pointer,
+    positions_ptr: Pointer,
+    page_table_ptr: Pointer,
+    keys_ptr: Pointer,
+    values_ptr: Pointer,
+    key_token_scales_ptr: Pointer,
+    value_token_scales_ptr: Pointer,
+    table_stride: int,
+    score_scale: float,
+    value_scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    steps = tl.arange(0, BLOCK_M) // GROUP  # from the tile's first token
+    heads = tl.program_id(0) * GROUP + tl.arange(0, BLOCK_M) % GROUP
+    await_inputs(CHAINED)
+    release_next(CHAINED)
+
+    for tile in range(tl.program_id(1), tl.load(counts_ptr + 1), tl.num_programs(1)):
+        token = tl.load(tiles_ptr + 2 * tile).to(tl.int64)
+        count = tl.load(tiles_ptr + 2 * tile + 1)
+        pages_ptr = page_table_ptr + tl.load(rows_ptr + token).to(tl.int64) * table_stride
+        position = tl.load(positions_ptr + token)
+        offsets = ((token + steps) * (KV_HEADS * GROUP) + heads)[:, None] * HEAD_SIZE + dims
+        inside = (steps < count)[:, None] & (dims < HEAD_SIZE)
+        query, state = begin_softmax(tl.load(query_ptr + offsets, mask=inside, other=0.0), keys_ptr)
+
+        if WINDOW:
+            masked_from = tl.maximum(position + 1 - WINDOW, 0)
+        else:  # every row sees all of the tiles before the diagonal
+            masked_from = position // BLOCK_N * BLOCK_N
+            state = attend_range(
+                state, query, None, 0, masked_from,
+                pages_ptr, keys_ptr, values_ptr, key_token_scales_ptr, value_token_scales_ptr,
+                score_scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, WINDOW, BLOCK_N, MASKED=False,
+            )  # fmt: skip
+        state = attend_range(
+            state, query, position + steps, masked_from, position + count,
+            pages_ptr, keys_ptr, values_ptr, key_token_scales_ptr, value_token_scales_ptr,
+            score_scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, WINDOW, BLOCK_N, MASKED=True,
+        )  # fmt: skip
+        out, _ = end_softmax(state, value_scale, value_token_scales_ptr)
+        store_scaled(out_ptr + offsets, out, inside, out_scale_ptr)
+
+
+def prefill_attention(
+    query: Tensor,
+    kv: PagedKV,
+    places: TokenPlaces,
+    work: AttentionWork,
+    scale: float,
+    out: Tensor,
+    out_scale: Tensor | None,
+) -> None:
+    """Write the rows of `out` that `work.prefill_tiles` name."""
+    tiles = choose_tiles(query, kv, work.tile_rows, hardware(query.device))
+    launch(
+        _prefill_attention_kernel,
+        (kv.kv_heads, tiles.programs),
+        query,
+        out,
+        out_scale,
+        work.counts,
+        work.prefill_tiles,
+        BLOCK_M=work.tile_rows,
+        **shared_arguments(query, kv, places, scale, tiles),
+    )

@@ -1,0 +1,136 @@
+"""The inner loop that decode and prefill share: an online softmax over tiles of paged keys."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from tokenmill.kernels.launch import Block, Pointer, kernel, next_power_of_2, tl
+from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
+
+
+@dataclass(frozen=True)
+class Tiles:
+    keys: int
+    stages: int
+    warps: int
+    programs: int  # per KV head; each takes every so many items of work
+
+
+def shared_arguments(
+    query: Tensor, kv: PagedKV, places: TokenPlaces, scale: float, tiles: Tiles
+) -> dict[str, Any]:
+    return {
+        "rows_ptr": places.rows,
+        "positions_ptr": places.positions,
+        "page_table_ptr": kv.page_table,
+        "keys_ptr": kv.keys,
+        "values_ptr": kv.values,
+        "key_token_scales_ptr": kv.key_token_scales,
+        "value_token_scales_ptr": kv.value_token_scales,
+        "table_stride": kv.page_table.stride(0),
+        "score_scale": scale * kv.key_scale * math.log2(math.e),
+        "value_scale": kv.value_scale,
+        "KV_HEADS": kv.kv_heads,
+        "GROUP": query.shape[1] // kv.kv_heads,
+        "HEAD_SIZE": kv.head_size,
+        "PAGE_SIZE": kv.page_size,
+        "WINDOW": kv.window or 0,
+        "BLOCK_N": tiles.keys,
+        "BLOCK_D": max(16, next_power_of_2(kv.head_size)),
+        "num_stages": tiles.stages,
+        "num_warps": tiles.warps,
+    }
+
+
+@kernel()
+def begin_softmax(query: Block, keys_ptr: Pointer) -> Block:
+    """The query as the tensor cores take it, and an empty (sum, largest score, denominator)."""
+    if keys_ptr.dtype.element_ty.is_fp8() and query.dtype == tl.bfloat16:
+        # FP8 widens to float16 in one instruction, to bfloat16 in several.
+        query = tl.clamp(query.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
+    total = tl.zeros(query.shape, tl.float32)
+    # Finite, so that a row with nothing visible in a tile yields no NaN.
+    largest = tl.full((query.shape[0],), -1e30, tl.float32)
+    return query, (total, largest, tl.zeros((query.shape[0],), tl.float32))
+
+
+@kernel()
+def attend_range(
+    state: Block,
+    query: Block,
+    positions: Block,
+    start: Block,
+    stop: Block,
+    pages_ptr: Pointer,
+    keys_ptr: Pointer,
+    values_ptr: Pointer,
+    key_token_scales_ptr: Pointer,
+    value_token_scales_ptr: Pointer,
+    score_scale: Block,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> Block:
+    """Fold keys start..stop of KV head `program_id(0)` into `state`. No other slot is loaded.
+
+    With `positions` None, every row sees them all. Unless MASKED, they fill whole tiles.
+    """
+    total, largest, denominator = state
+    dims = tl.arange(0, query.shape[1])[None, :]
+    for tile in range(start // BLOCK_N, tl.cdiv(stop, BLOCK_N)):
+        key_positions = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+        if MASKED:
+            live = (key_positions >= start) & (key_positions < stop)
+        else:
+            live = tl.full((BLOCK_N,), True, tl.int1)
+        pages = tl.load(pages_ptr + key_positions // PAGE_SIZE, mask=live, other=0).to(tl.int64)
+        slots = (pages * KV_HEADS + tl.program_id(0)) * PAGE_SIZE + key_positions % PAGE_SIZE
+        offsets = slots[:, None] * HEAD_SIZE + dims
+        inside = live[:, None]
+        if query.shape[1] != HEAD_SIZE:
+            inside &= dims < HEAD_SIZE
+        keys = tl.load(keys_ptr + offsets, mask=inside, other=0.0).to(query.dtype)
+        values = tl.load(values_ptr + offsets, mask=inside, other=0.0).to(query.dtype)
+
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+        if key_token_scales_ptr is not None:
+            scores *= tl.load(key_token_scales_ptr + slots, mask=live, other=0.0)[None, :]
+        if MASKED:
+            visible = live[None, :]
+            if positions is not None:
+                distance = positions[:, None] - key_positions[None, :]
+                visible &= distance >= 0
+                if WINDOW:
+                    visible &= distance < WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+
+        new_largest = tl.maximum(largest, tl.max(scores, axis=1) * score_scale)
+        weights = tl.exp2(scores * score_scale - new_largest[:, None])
+        fade = tl.exp2(largest - new_largest)
+        largest = new_largest
+        denominator = denominator * fade + tl.sum(weights, axis=1)
+        if value_token_scales_ptr is not None:
+            # 448 times a scale is its token's largest value, which float16 holds well.
+            peaks = 448.0 * tl.load(value_token_scales_ptr + slots, mask=live, other=0.0)
+            weights *= tl.minimum(peaks, 65504.0)[None, :]
+        total = tl.dot(
+            weights.to(query.dtype), values, total * fade[:, None], input_precision="ieee"
+        )
+    return total, largest, denominator
+
+
+@kernel()
+def end_softmax(state: Block, value_scale: Block, value_token_scales_ptr: Pointer) -> Block:
+    """The attention's output, and log2 of its denominator; zero and very low for no keys."""
+    total, largest, denominator = state
+    if value_token_scales_ptr is not None:
+        value_scale /= 448.0
+    denominator = tl.maximum(denominator, 1e-30)
+    return total * (value_scale / denominator)[:, None], largest + tl.log2(denominator)

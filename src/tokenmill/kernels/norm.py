@@ -1,0 +1,99 @@
+"""Residual add, RMS norm and quantization in one pass."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tokenmill.kernels.fp8 import (
+    Activation,
+    Fp8Input,
+    empty_activation,
+    is_per_token,
+    quantize_reference,
+    store_row,
+    warps_for_row,
+)
+from tokenmill.kernels.launch import (
+    Pointer,
+    await_inputs,
+    kernel,
+    launch,
+    next_power_of_2,
+    release_next,
+    tl,
+    uses_triton,
+)
+
+
+def rms_norm_reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Over the last axis, in float32."""
+    x = x.float()
+    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps) * weight
+
+
+def add_rms_norm_reference(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, wanted: Fp8Input | None = None
+) -> tuple[Activation, Tensor]:
+    stream = x if residual is None else x + residual
+    return quantize_reference(rms_norm_reference(stream, weight, eps), wanted, x.dtype), stream
+
+
+@kernel()
+def _add_rms_norm_kernel(
+    x_ptr: Pointer,
+    residual_ptr: Pointer,
+    weight_ptr: Pointer,
+    stream_ptr: Pointer,
+    out_ptr: Pointer,
+    scale_ptr: Pointer,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    cols = tl.arange(0, BLOCK)
+    inside = cols < WIDTH
+    offsets = token * WIDTH + cols
+    weight = tl.load(weight_ptr + cols, mask=inside, other=0.0).to(tl.float32)
+    await_inputs(CHAINED)
+    release_next(CHAINED)
+    x = tl.load(x_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
+    if residual_ptr is not None:
+        x += tl.load(residual_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
+        stream = x.to(stream_ptr.dtype.element_ty)
+        tl.store(stream_ptr + offsets, stream, mask=inside)
+        x = stream.to(tl.float32)
+    normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
+    store_row(out_ptr + offsets, normed, inside, scale_ptr, token, PER_TOKEN)
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, wanted: Fp8Input | None = None
+) -> tuple[Activation, Tensor]:
+    """[tokens, width] twice -> the norm of their sum, and the sum."""
+    if not uses_triton(x):
+        return add_rms_norm_reference(x, residual, weight, eps, wanted)
+    assert x.is_contiguous() and (residual is None or residual.is_contiguous())
+    tokens, width = x.shape
+    stream = x if residual is None else torch.empty_like(x)
+    result, out, scale = empty_activation(tokens, width, wanted, x.dtype, x.device)
+    block = next_power_of_2(width)
+    launch(
+        _add_rms_norm_kernel,
+        (tokens,),
+        x,
+        residual,
+        weight,
+        stream,
+        out,
+        scale,
+        eps,
+        WIDTH=width,
+        BLOCK=block,
+        PER_TOKEN=is_per_token(wanted),
+        num_warps=warps_for_row(block),
+    )
+    return result, stream

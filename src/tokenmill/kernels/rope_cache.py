@@ -1,0 +1,219 @@
+"""Query and key norms, RoPE, and the write to the paged cache, in one pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokenmill.kernels.fp8 import FP8, dynamic_scale, fitting_scale, saturate_to_fp8, to_fp8
+from tokenmill.kernels.launch import (
+    Block,
+    Pointer,
+    await_inputs,
+    kernel,
+    launch,
+    next_power_of_2,
+    release_next,
+    tl,
+    uses_triton,
+)
+from tokenmill.kernels.norm import rms_norm_reference
+from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMS norms over each head, applied before RoPE."""
+
+    query: Tensor  # [head size]
+    key: Tensor
+    eps: float
+
+
+def _write_reference(
+    x: Tensor, slots: Tensor, cache: Tensor, scale: float, token_scales: Tensor | None
+) -> None:
+    x = x.flatten(0, 1)
+    cache = cache.flatten(0, 2)
+    if cache.dtype != FP8:
+        cache[slots] = x.to(cache.dtype)
+        return
+    if token_scales is None:
+        codes = to_fp8(x, scale)
+    else:
+        scales = dynamic_scale(x)
+        token_scales.view(-1, 1)[slots] = scales
+        codes = to_fp8(x, scales)
+    cache.view(torch.uint8)[slots] = codes.view(torch.uint8)
+
+
+def rope_and_cache_reference(
+    qkv: Tensor, rotation: Tensor, kv: PagedKV, places: TokenPlaces, norms: HeadNorms | None = None
+) -> Tensor:
+    heads = qkv.float().unflatten(1, (-1, kv.head_size))
+    query_key, value = heads[:, : -kv.kv_heads], heads[:, -kv.kv_heads :]
+    if norms is not None:
+        query = rms_norm_reference(query_key[:, : -kv.kv_heads], norms.query, norms.eps)
+        key = rms_norm_reference(query_key[:, -kv.kv_heads :], norms.key, norms.eps)
+        query_key = torch.cat([query, key], dim=1)
+    cos, sin = rotation[:, None].chunk(2, dim=-1)
+    low, high = query_key.chunk(2, dim=-1)
+    query_key = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    query, key = query_key[:, : -kv.kv_heads], query_key[:, -kv.kv_heads :]
+
+    real = (places.rows >= 0).nonzero()[:, 0]
+    slots = kv.slots(places.rows[real, None], places.positions[real, None]).flatten()
+    _write_reference(key[real], slots, kv.keys, kv.key_scale, kv.key_token_scales)
+    _write_reference(value[real], slots, kv.values, kv.value_scale, kv.value_token_scales)
+    return query.to(qkv.dtype).contiguous()
+
+
+@kernel()
+def _load_halves(ptrs: Block, mask: Block, HALF: tl.constexpr) -> Block:
+    low = tl.load(ptrs, mask=mask, other=0.0).to(tl.float32)
+    return low, tl.load(ptrs + HALF, mask=mask, other=0.0).to(tl.float32)
+
+
+@kernel()
+def _norm_and_rotate(
+    low: Block,
+    high: Block,
+    cos: Block,
+    sin: Block,
+    weight_ptr: Pointer,
+    eps: Block,
+    HALF: tl.constexpr,
+) -> Block:
+    if weight_ptr is not None:
+        dims = tl.arange(0, low.shape[1])[None, :]
+        low_weight, high_weight = _load_halves(weight_ptr + dims, dims < HALF, HALF)
+        inverse = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / (2 * HALF) + eps)[:, None]
+        low, high = low * inverse * low_weight, high * inverse * high_weight
+    return low * cos - high * sin, high * cos + low * sin
+
+
+@kernel()
+def _write(
+    cache_ptr: Pointer,
+    token_scales_ptr: Pointer,
+    scale: Block,
+    slots: Block,
+    live: Block,
+    low: Block,
+    high: Block,
+    HALF: tl.constexpr,
+) -> None:
+    if token_scales_ptr is not None:
+        scales = fitting_scale(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), axis=1))[:, None]
+        tl.store(token_scales_ptr + slots, scales, mask=live)
+        low, high = saturate_to_fp8(low, scales), saturate_to_fp8(high, scales)
+    elif cache_ptr.dtype.element_ty.is_fp8():
+        low, high = saturate_to_fp8(low, scale), saturate_to_fp8(high, scale)
+    dims = tl.arange(0, low.shape[1])[None, :]
+    ptrs = cache_ptr + slots * (2 * HALF) + dims
+    tl.store(ptrs, low, mask=live & (dims < HALF))
+    tl.store(ptrs + HALF, high, mask=live & (dims < HALF))
+
+
+@kernel("table_stride")
+def _rope_cache_kernel(
+    qkv_ptr: Pointer,
+    rotation_ptr: Pointer,
+    rows_ptr: Pointer,
+    positions_ptr: Pointer,
+    page_table_ptr: Pointer,
+    query_ptr: Pointer,
+    keys_ptr: Pointer,
+    values_ptr: Pointer,
+    key_token_scales_ptr: Pointer,
+    value_token_scales_ptr: Pointer,
+    query_norm_ptr: Pointer,
+    key_norm_ptr: Pointer,
+    table_stride: int,
+    key_scale: float,
+    value_scale: float,
+    eps: float,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_KV_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    dims = tl.arange(0, BLOCK_HALF)[None, :]
+    heads = tl.arange(0, BLOCK_HEADS)[:, None]
+    kv_heads = tl.arange(0, BLOCK_KV_HEADS)[:, None]
+    is_query = (heads < HEADS) & (dims < HALF)
+    is_kv = (kv_heads < KV_HEADS) & (dims < HALF)
+
+    # The step's layout was fixed before the first layer, so it needs no wait.
+    row = tl.load(rows_ptr + token).to(tl.int64)
+    position = tl.load(positions_ptr + token)
+    page = tl.load(page_table_ptr + row * table_stride + position // PAGE_SIZE, mask=row >= 0)
+    slots = (page.to(tl.int64) * KV_HEADS + kv_heads) * PAGE_SIZE + position % PAGE_SIZE
+    live = (kv_heads < KV_HEADS) & (row >= 0)
+    cos, sin = _load_halves(rotation_ptr + token * (2 * HALF) + dims, dims < HALF, HALF)
+    await_inputs(CHAINED)
+    release_next(CHAINED)
+
+    size: tl.constexpr = 2 * HALF
+    source = qkv_ptr + token * ((HEADS + 2 * KV_HEADS) * size) + dims
+    q_low, q_high = _load_halves(source + heads * size, is_query, HALF)
+    k_low, k_high = _load_halves(source + (HEADS + kv_heads) * size, is_kv, HALF)
+    v_low, v_high = _load_halves(source + (HEADS + KV_HEADS + kv_heads) * size, is_kv, HALF)
+    q_low, q_high = _norm_and_rotate(q_low, q_high, cos, sin, query_norm_ptr, eps, HALF)
+    k_low, k_high = _norm_and_rotate(k_low, k_high, cos, sin, key_norm_ptr, eps, HALF)
+
+    query_ptrs = query_ptr + (token * HEADS + heads) * size + dims
+    tl.store(query_ptrs, q_low, mask=is_query)
+    tl.store(query_ptrs + HALF, q_high, mask=is_query)
+    _write(keys_ptr, key_token_scales_ptr, key_scale, slots, live, k_low, k_high, HALF)
+    _write(values_ptr, value_token_scales_ptr, value_scale, slots, live, v_low, v_high, HALF)
+
+
+def rope_and_cache(
+    qkv: Tensor, rotation: Tensor, kv: PagedKV, places: TokenPlaces, norms: HeadNorms | None = None
+) -> Tensor:
+    """Store keys and values; return queries [tokens, heads, head size].
+
+    `qkv` is [tokens, (heads + 2 * kv heads) * head size]. `rotation` is float32
+    [tokens, head size]: cosines, then sines.
+    """
+    if not uses_triton(qkv):
+        return rope_and_cache_reference(qkv, rotation, kv, places, norms)
+    assert qkv.is_contiguous() and rotation.is_contiguous()
+    tokens, heads = len(qkv), qkv.shape[1] // kv.head_size - 2 * kv.kv_heads
+    query = qkv.new_empty(tokens, heads, kv.head_size)
+    launch(
+        _rope_cache_kernel,
+        (tokens,),
+        qkv,
+        rotation,
+        places.rows,
+        places.positions,
+        kv.page_table,
+        query,
+        kv.keys,
+        kv.values,
+        kv.key_token_scales,
+        kv.value_token_scales,
+        norms.query if norms else None,
+        norms.key if norms else None,
+        kv.page_table.stride(0),
+        kv.key_scale,
+        kv.value_scale,
+        norms.eps if norms else 0.0,
+        HEADS=heads,
+        KV_HEADS=kv.kv_heads,
+        HALF=kv.head_size // 2,
+        PAGE_SIZE=kv.page_size,
+        BLOCK_HEADS=next_power_of_2(heads),
+        BLOCK_KV_HEADS=next_power_of_2(kv.kv_heads),
+        BLOCK_HALF=next_power_of_2(kv.head_size // 2),
+    )
+    return query

@@ -1,0 +1,83 @@
+"""SwiGLU and quantization in one pass."""
+
+from __future__ import annotations
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from tokenmill.kernels.fp8 import (
+    Activation,
+    Fp8Input,
+    empty_activation,
+    is_per_token,
+    quantize_reference,
+    store_row,
+    warps_for_row,
+)
+from tokenmill.kernels.launch import (
+    Block,
+    Pointer,
+    await_inputs,
+    cdiv,
+    kernel,
+    launch,
+    next_power_of_2,
+    release_next,
+    tl,
+    uses_triton,
+)
+
+
+def swiglu_reference(gate_up: Tensor, wanted: Fp8Input | None = None) -> Activation:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return quantize_reference(F.silu(gate) * up, wanted, gate_up.dtype)
+
+
+@kernel()
+def gated(gate: Block, up: Block) -> Block:
+    return gate * up / (1.0 + tl.exp(-gate))
+
+
+@kernel()
+def _swiglu_kernel(
+    gate_up_ptr: Pointer,
+    out_ptr: Pointer,
+    scale_ptr: Pointer,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    cols = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside = cols < WIDTH
+    gate_ptrs = gate_up_ptr + token * (2 * WIDTH) + cols
+    await_inputs(CHAINED)
+    release_next(CHAINED)
+    gate = tl.load(gate_ptrs, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(gate_ptrs + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    store_row(out_ptr + token * WIDTH + cols, gated(gate, up), inside, scale_ptr, token, PER_TOKEN)
+
+
+def swiglu(gate_up: Tensor, wanted: Fp8Input | None = None) -> Activation:
+    """[tokens, 2 * width], gate first -> silu(gate) * up, [tokens, width]."""
+    if not uses_triton(gate_up):
+        return swiglu_reference(gate_up, wanted)
+    assert gate_up.is_contiguous()
+    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
+    result, out, scale = empty_activation(tokens, width, wanted, gate_up.dtype, gate_up.device)
+    per_token = is_per_token(wanted)
+    block = next_power_of_2(width if per_token else min(width, 2048))
+    launch(
+        _swiglu_kernel,
+        (tokens * cdiv(width, block),),
+        gate_up,
+        out,
+        scale,
+        WIDTH=width,
+        BLOCK=block,
+        PER_TOKEN=per_token,
+        num_warps=warps_for_row(block),
+    )
+    return result

@@ -1,0 +1,95 @@
+"""Attention over the paged cache, and what each layer asks of that cache."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from tokenmill.errors import ModelError
+from tokenmill.kernels.attention import paged_attention
+from tokenmill.kernels.fp8 import FP8, Activation
+from tokenmill.kernels.rope_cache import HeadNorms, rope_and_cache
+from tokenmill.layers.batch import Batch
+from tokenmill.layers.linear import Linear
+from tokenmill.layers.weights import Weights
+
+# What ModelOpt has called the key's and the value's scale, newest first.
+_KV_SCALE_NAMES = (
+    ("k_proj.k_scale", "v_proj.v_scale"),
+    ("k_proj.output_scale", "v_proj.output_scale"),
+    ("kv_scale", "kv_scale"),
+)
+
+
+@dataclass(frozen=True)
+class Heads:
+    query: int
+    kv: int
+    size: int
+
+    @classmethod
+    def from_config(cls, config: PreTrainedConfig) -> Self:
+        query = config.num_attention_heads
+        kv = config.num_key_value_heads or query
+        size = getattr(config, "head_dim", None) or config.hidden_size // query
+        if query % kv or size % 2 or size > 256:
+            raise ModelError(
+                f"{query} query heads on {kv} KV heads of size {size} are not supported: the "
+                "second number must divide the first, and the size be even and at most 256"
+            )
+        return cls(query, kv, size)
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    heads: Heads
+    dtype: torch.dtype
+    window: int | None
+    fixed_scales: tuple[float, float] | None  # of FP8 keys and values
+
+    @property
+    def has_token_scales(self) -> bool:
+        """Without calibration no fixed scale is safe: some models' keys are far beyond 448."""
+        return self.dtype == FP8 and self.fixed_scales is None
+
+    @property
+    def bytes_per_token(self) -> int:
+        per_head = self.heads.size * self.dtype.itemsize + 4 * self.has_token_scales
+        return 2 * self.heads.kv * per_head
+
+
+class PagedAttention(nn.Module):
+    def __init__(
+        self,
+        weights: Weights,
+        layer: int,
+        heads: Heads,
+        *,
+        window: int | None = None,
+        norms: HeadNorms | None = None,
+    ) -> None:
+        super().__init__()
+        self.layer = layer
+        self.norms = norms
+        self.scale = heads.size**-0.5
+        scales = _read_kv_scales(weights)
+        if weights.quantization.kv_cache == "fp8":
+            self.cache_spec = CacheSpec(heads, FP8, window, scales)
+        else:
+            self.cache_spec = CacheSpec(heads, weights.reader.dtype, window, None)
+
+    def forward(self, qkv: Tensor, rotation: Tensor, batch: Batch, *, feeds: Linear) -> Activation:
+        """Norm, rotate, cache and attend: [tokens, q + k + v] -> [tokens, heads * head size]."""
+        kv = batch.caches[self.layer]
+        query = rope_and_cache(qkv, rotation, kv, batch.places, self.norms)
+        return paged_attention(query, kv, batch.places, batch.work, self.scale, feeds.wanted_input)
+
+
+def _read_kv_scales(weights: Weights) -> tuple[float, float] | None:
+    reader = weights.reader
+    for key, value in _KV_SCALE_NAMES:
+        if reader.has(weights.name(key), expected=weights.quantization.stored_kv_scales):
+            return reader.read_scale(weights.name(key)), reader.read_scale(weights.name(value))
+    return None

@@ -1,0 +1,48 @@
+"""Rotary position embedding."""
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from tokenmill.errors import ModelError
+
+# The other kinds change their frequencies with the length, which would outdate cached keys.
+SCALINGS = ("default", "linear", "llama3", "yarn")
+
+
+def check_rope(config: PreTrainedConfig) -> None:
+    parameters = config.rope_parameters
+    if (kind := parameters.get("rope_type", "default")) not in SCALINGS:
+        raise ModelError(f"RoPE of type {kind!r} is not supported, only {', '.join(SCALINGS)}")
+    if parameters.get("partial_rotary_factor", 1) != 1:
+        raise ModelError("RoPE on part of each head (partial_rotary_factor) is not supported")
+
+
+def longest_context(config: PreTrainedConfig) -> int:
+    """Configs differ on whether `max_position_embeddings` includes YaRN's or a linear stretch."""
+    declared, parameters = config.max_position_embeddings, config.rope_parameters
+    if parameters.get("rope_type") not in ("linear", "yarn"):
+        return int(declared)
+    original = parameters.get("original_max_position_embeddings") or declared
+    return int(max(declared, original * (parameters.get("factor") or 1)))
+
+
+class Rope(nn.Module):
+    """Angles are computed once a step for all layers, so no table grows with the context."""
+
+    def __init__(self, config: PreTrainedConfig, head_size: int, device: torch.device) -> None:
+        super().__init__()
+        kind = config.rope_parameters.get("rope_type", "default")
+        if kind == "default":
+            exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
+            frequencies, self.gain = 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+        else:
+            frequencies, self.gain = ROPE_INIT_FUNCTIONS[kind](config)
+        self.frequencies = frequencies.to(device)
+
+    def forward(self, positions: Tensor) -> Tensor:
+        """[tokens] -> float32 [tokens, head size]: cosines, then sines."""
+        angles = positions[:, None] * self.frequencies
+        rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+        return rotation if self.gain == 1 else rotation * self.gain

@@ -1,0 +1,25 @@
+"""A place in the checkpoint, from which a layer loads itself as it is built."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from torch import Tensor
+
+from tokenmill.checkpoint.reader import WeightReader
+from tokenmill.quant.description import Quantization
+
+
+@dataclass(frozen=True)
+class Weights:
+    reader: WeightReader
+    quantization: Quantization
+    prefix: str = ""
+
+    def name(self, child: str) -> str:
+        return f"{self.prefix}.{child}" if self.prefix else child
+
+    def at(self, child: str) -> Self:
+        return replace(self, prefix=self.name(child))
+
+    def read(self, child: str, *shape: int) -> Tensor:
+        return self.reader.read(self.name(child), shape)

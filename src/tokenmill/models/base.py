@@ -1,0 +1,23 @@
+"""What the runner needs from a model."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor, nn
+
+from tokenmill.layers.attention import CacheSpec, PagedAttention
+from tokenmill.layers.batch import Batch
+from tokenmill.layers.linear import Embedding, Linear
+
+
+class CausalLM(nn.Module, ABC):
+    embed_tokens: Embedding
+    lm_head: Linear
+
+    @abstractmethod
+    def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:
+        """[tokens, hidden] -> the final hidden states, ready for `lm_head`."""
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        """By layer."""
+        return [each.cache_spec for each in self.modules() if isinstance(each, PagedAttention)]

@@ -1,0 +1,78 @@
+"""From a folder to a model with its weights in place."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from tqdm.auto import tqdm
+from transformers import PreTrainedConfig
+
+from tokenmill.checkpoint.reader import CheckpointReader, RandomReader
+from tokenmill.checkpoint.tensors import TensorFiles
+from tokenmill.config.settings import Settings
+from tokenmill.errors import ModelError
+from tokenmill.layers.attention import Heads
+from tokenmill.layers.rope import check_rope, longest_context
+from tokenmill.layers.weights import Weights
+from tokenmill.models.base import CausalLM
+from tokenmill.models.llama import build_llama
+from tokenmill.models.mistral import build_mistral
+from tokenmill.models.qwen import build_qwen2, build_qwen3
+from tokenmill.quant.readers import read_quantization
+
+FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], CausalLM]] = {
+    "llama": build_llama,
+    "ministral": build_mistral,  # what transformers calls a Mistral with `layer_types`
+    "mistral": build_mistral,
+    "qwen2": build_qwen2,
+    "qwen3": build_qwen3,
+}
+
+
+def check_supported(config: PreTrainedConfig) -> None:
+    """Needs no weights, so it can run before they are downloaded."""
+    architectures = config.architectures or []
+    generates = not architectures or any(name.endswith("ForCausalLM") for name in architectures)
+    if config.model_type not in FAMILIES or not generates:
+        raise ModelError(
+            f"the architecture {', '.join(architectures) or config.model_type} is not supported; "
+            f"tokenmill runs causal language models of type {', '.join(FAMILIES)}"
+        )
+    if config.hidden_act not in ("silu", "swish"):
+        raise ModelError(f"the activation {config.hidden_act!r} is not supported, only 'silu'")
+    Heads.from_config(config)
+    check_rope(config)
+
+
+class NativeFactory:
+    """Builds the families that have a file here. Quantization comes from their configs."""
+
+    def __init__(self, folder: Path, config: PreTrainedConfig, settings: Settings) -> None:
+        check_supported(config)
+        self._folder = folder
+        self._config = config
+        self._settings = settings
+        embedded = getattr(config, "quantization_config", None)
+        self.quantization = read_quantization(folder, embedded, settings)
+        self.longest_context = longest_context(config)
+
+    def build(self, device: torch.device, dtype: torch.dtype) -> CausalLM:
+        build = FAMILIES[self._config.model_type]
+        if self._settings.load_format == "dummy":
+            random = RandomReader(device, dtype, self._settings.seed or 0)
+            return build(self._config, Weights(random, self.quantization))
+        with (
+            TensorFiles(self._folder) as files,
+            tqdm(
+                desc="Loading weights",
+                total=files.total_bytes,
+                unit="B",
+                unit_scale=True,
+                leave=False,
+                disable=None,  # on a terminal only
+            ) as progress,
+        ):
+            reader = CheckpointReader(files, device, dtype, progress.update)
+            model = build(self._config, Weights(reader, self.quantization))
+            reader.check_all_read()
+        return model

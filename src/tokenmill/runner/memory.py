@@ -1,0 +1,54 @@
+"""The memory plan: what is left for the KV cache once everything else has its share."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from tokenmill.config.settings import Settings
+
+GIB = 1 << 30
+# What torch's allocator does not see: the CUDA context, loaded kernels, and each graph.
+DRIVER_BYTES = GIB
+GRAPH_BYTES = 4 << 20
+CPU_CACHE_BYTES = 4 * GIB  # only pages that have been used take real memory
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Bytes on a GPU, measured on this process alone."""
+
+    weights: int
+    workspace: int  # the largest step, the sequences' state, the graphs and the driver
+
+
+def cache_budget(settings: Settings, needs: Needs, free: int, total: int) -> int:
+    """Bytes for the KV cache on a GPU. `free` is with the weights loaded and nothing else.
+
+    Other processes never count as our use; they matter only if they leave too little.
+    """
+    if settings.kv_cache_memory_bytes is not None:
+        return settings.kv_cache_memory_bytes
+    available = free - needs.workspace
+    if settings.free_gpu_memory_fraction is not None:
+        return int(available * settings.free_gpu_memory_fraction)
+    allowed = int(total * settings.gpu_memory_utilization) - needs.weights - needs.workspace
+    return min(allowed, available)
+
+
+def cpu_cache_budget(settings: Settings) -> int:
+    if settings.kv_cache_memory_bytes is not None:
+        return settings.kv_cache_memory_bytes
+    available: int = psutil.virtual_memory().available
+    return min(CPU_CACHE_BYTES, available // 2)
+
+
+def held_bytes() -> int:
+    """What torch holds on the current GPU once it has given back all that it can."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
+
+
+def gib(size: int) -> str:
+    return f"{size / GIB:.2f} GiB"

@@ -1,0 +1,141 @@
+"""One step on the device. Nothing here waits for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenmill.config.sampling import MAX_LOGPROBS
+from tokenmill.kernels.attention.work import AttentionPlanner
+from tokenmill.kernels.logprobs import top_logprobs
+from tokenmill.kernels.paged_kv import TokenPlaces
+from tokenmill.layers.batch import Batch
+from tokenmill.models.base import CausalLM
+from tokenmill.runner.graphs import StepGraphs, decode_shape, mixed_shape
+from tokenmill.runner.inputs import StepInputs, StepShape
+from tokenmill.runner.kv_cache import CacheLayout, KVCache
+from tokenmill.runner.results import DeviceLogprobs, PendingResult
+from tokenmill.runner.sampler import Sampler
+from tokenmill.runner.transfer import upload
+from tokenmill.scheduler.plan import Chunk, StepPlan
+
+LOGIT_ROWS = 512  # logits are made this many rows at a time, which bounds their memory
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_model_len: int
+    num_pages: int
+
+
+class Runner:
+    def __init__(
+        self, model: CausalLM, layout: CacheLayout, capacity: Capacity, vocab_size: int
+    ) -> None:
+        self.model = model
+        self.capacity = capacity
+        self.device, dtype = model.embed_tokens.weight.device, model.embed_tokens.weight.dtype
+        rows, heads = capacity.max_num_seqs, layout.widest.heads
+        planner = AttentionPlanner(heads.query, heads.kv, heads.size, dtype, self.device)
+        self.cache = KVCache(layout, capacity.num_pages, rows, capacity.max_model_len, self.device)
+        self._largest = mixed_shape(capacity.max_num_batched_tokens, rows)
+        self._inputs = StepInputs(planner, self._largest, rows, self.device)
+        self._sampler = Sampler(max_rows=rows, vocab_size=vocab_size, device=self.device)
+        self._graphs = StepGraphs()
+
+    def launch(self, plan: StepPlan) -> PendingResult:
+        self._sampler.admit(plan.admitted)
+        self.cache.write_pages(plan.page_writes)
+        exact = StepShape.of(plan)
+        padded = self._graphs.pad(exact)
+        self._inputs.upload(plan, padded or exact)
+        hidden = self._graphs.replay(padded) if padded else self._forward(exact)
+        places = self._inputs.places(padded or exact)
+
+        prompt_logprobs, last_tokens = [], []
+        stop = len(plan.decodes)
+        for chunk in plan.chunks:
+            start, stop = stop, stop + chunk.stop - chunk.start
+            if scores := self._score_prompt(chunk, hidden[start:stop]):
+                prompt_logprobs.append((chunk.sequence.spec.id, chunk.start + 1, scores))
+            if chunk.samples:
+                last_tokens.append(stop - 1)
+        sampling: slice | Tensor = slice(len(plan.decodes))
+        if last_tokens:
+            sampling = upload(np.r_[: len(plan.decodes), last_tokens], self.device)
+        host_rows = plan.decode_rows + [c.sequence.row for c in plan.chunks if c.samples]
+        places = TokenPlaces(places.rows[sampling], places.positions[sampling])
+        tokens, logprobs = self._sample(hidden[sampling], places, np.array(host_rows))
+        return PendingResult(tokens, logprobs, prompt_logprobs)
+
+    def warm_up(self) -> None:
+        """Run steps of padding that launch every kernel and take the most memory a step can."""
+        for size in _doublings(min(self.capacity.max_num_seqs, self._largest.tokens)):
+            self._run_padding(decode_shape(size))
+        for size in _doublings(self._largest.tokens):
+            hidden = self._run_padding(mixed_shape(size, self.capacity.max_num_seqs))
+            logits = self.model.lm_head(hidden[:LOGIT_ROWS].normal_())
+            self._sampler.warm_up(logits[: self.capacity.max_num_seqs])
+            top_logprobs(logits, logits.new_zeros(len(logits), dtype=torch.int32), MAX_LOGPROBS)
+
+    def capture(self, shapes: Sequence[StepShape]) -> None:
+        if shapes:
+            self._inputs.upload(StepPlan(), max(shapes))
+            self._graphs.capture(shapes, self._forward)
+
+    def _run_padding(self, shape: StepShape) -> Tensor:
+        self._inputs.upload(StepPlan(), shape)
+        return self._forward(shape)
+
+    def _forward(self, shape: StepShape) -> Tensor:
+        token_ids, places, work = self._inputs.complete(shape)
+        batch = Batch(places, work, self.cache.layers)
+        return self.model.forward(self.model.embed_tokens(token_ids), batch)
+
+    def _sample(
+        self, hidden: Tensor, places: TokenPlaces, host_rows: np.ndarray
+    ) -> tuple[Tensor, DeviceLogprobs | None]:
+        if not len(host_rows):
+            return places.rows, None
+        count = self._sampler.num_logprobs(host_rows)
+        tokens, logprobs = [], []
+        for part in _slices(len(host_rows)):
+            logits = self.model.lm_head(hidden[part])
+            rows, positions = places.rows[part], places.positions[part]
+            tokens.append(self._sampler.sample(logits, rows, positions, host_rows[part]))
+            if count is not None:
+                logprobs.append(top_logprobs(logits, tokens[-1], count))
+        sampled = torch.cat(tokens) if len(tokens) > 1 else tokens[0]
+        self._inputs.advance(places, sampled)
+        return sampled, _join(logprobs)
+
+    def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> DeviceLogprobs | None:
+        spec = chunk.sequence.spec
+        if (count := spec.params.prompt_logprobs) is None:
+            return None
+        following = np.array(spec.prompt[chunk.start + 1 : chunk.stop + 1], dtype=np.int32)
+        return _join(
+            [
+                top_logprobs(
+                    self.model.lm_head(hidden[part]), upload(following[part], self.device), count
+                )
+                for part in _slices(len(following))
+            ]
+        )
+
+
+def _slices(rows: int) -> list[slice]:
+    return [slice(start, min(start + LOGIT_ROWS, rows)) for start in range(0, rows, LOGIT_ROWS)]
+
+
+def _join(parts: Sequence[DeviceLogprobs]) -> DeviceLogprobs | None:
+    return tuple(torch.cat(column) for column in zip(*parts, strict=True)) or None
+
+
+def _doublings(largest: int) -> list[int]:
+    """`largest` and the powers of two below it, descending. Kernels change only at those."""
+    return [largest, *(1 << power for power in reversed(range((largest - 1).bit_length())))]

@@ -1,0 +1,151 @@
+"""From settings to a warm runner: load, compile, measure, size the cache, capture."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import torch
+
+from tokenmill.config.settings import Settings
+from tokenmill.errors import SettingsError
+from tokenmill.kernels.launch import compiling_in_parallel
+from tokenmill.models.base import CausalLM
+from tokenmill.models.factory import NativeFactory
+from tokenmill.runner import memory
+from tokenmill.runner.graphs import graph_shapes
+from tokenmill.runner.inputs import StepShape
+from tokenmill.runner.kv_cache import CacheLayout
+from tokenmill.runner.memory import GIB, Needs, gib
+from tokenmill.runner.runner import Capacity, Runner
+from tokenmill.runner.timing import PhaseTimer
+from tokenmill.scheduler.geometry import longest_sequence
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Started:
+    runner: Runner
+    layout: CacheLayout
+    memory_budget: int | None  # on a GPU: the most that this engine will take
+
+
+def start_runner(
+    factory: NativeFactory,
+    settings: Settings,
+    device: torch.device,
+    dtype: torch.dtype,
+    vocab_size: int,
+    timer: PhaseTimer,
+) -> Started:
+    wanted = _wanted_capacity(settings, factory.longest_context, device)
+    before = memory.held_bytes() if device.type == "cuda" else 0
+    model = factory.build(device, dtype)
+    layout = CacheLayout(model.cache_specs, settings.block_size)
+    if device.type != "cuda":
+        timer.mark("weights")
+        capacity = _fit(wanted, layout, memory.cpu_cache_budget(settings), settings)
+        return Started(Runner(model, layout, capacity, vocab_size), layout, None)
+
+    weights = memory.held_bytes() - before
+    timer.mark("weights")
+    graph_tokens = min(settings.max_cudagraph_capture_size, wanted.max_num_batched_tokens)
+    shapes = [] if settings.enforce_eager else graph_shapes(graph_tokens, wanted.max_num_seqs)
+    needs = Needs(weights, _measure_workspace(model, layout, wanted, vocab_size, shapes, timer))
+    memory.held_bytes()
+    budget = memory.cache_budget(settings, needs, *torch.cuda.mem_get_info())
+    capacity = _fit(wanted, layout, budget, settings)
+    runner = Runner(model, layout, capacity, vocab_size)
+    cache = capacity.num_pages * layout.page_bytes
+    total = needs.weights + needs.workspace + cache
+    logger.info(
+        "Memory budget %s: weights %s, KV cache %s, workspace %s",
+        *map(gib, (total, needs.weights, cache, needs.workspace)),
+    )
+    timer.mark("memory plan")
+
+    runner.capture(shapes)
+    runner.warm_up()  # takes the workspace now, in the sizes that fragment least
+    torch.cuda.synchronize()
+    timer.mark("graphs")
+    return Started(runner, layout, total)
+
+
+def _wanted_capacity(settings: Settings, longest_context: int, device: torch.device) -> Capacity:
+    if settings.max_model_len and settings.max_model_len > longest_context:
+        raise SettingsError(
+            f"max_model_len is {settings.max_model_len}, but the model's context is "
+            f"{longest_context} tokens; to go beyond it, change its RoPE with hf_overrides"
+        )
+    if device.type != "cuda":
+        sequences, tokens = 256, 1024
+    elif torch.cuda.get_device_properties(device).total_memory > 60 * GIB:
+        sequences, tokens = 2048, 8192
+    else:
+        sequences, tokens = 256, 2048
+    sequences = settings.max_num_seqs or sequences
+    return Capacity(
+        max_num_seqs=sequences,
+        max_num_batched_tokens=settings.max_num_batched_tokens or max(tokens, sequences),
+        max_model_len=settings.max_model_len or longest_context,
+        num_pages=1,
+    )
+
+
+def _measure_workspace(
+    model: CausalLM,
+    layout: CacheLayout,
+    wanted: Capacity,
+    vocab_size: int,
+    shapes: list[StepShape],
+    timer: PhaseTimer,
+) -> int:
+    """Compile, then run the largest steps on a runner whose cache is a single page."""
+    before = memory.held_bytes()
+    # The page tables need not be wider than a cache that fills the card.
+    most_pages = torch.cuda.mem_get_info()[1] // layout.page_bytes
+    length = _longest_sequence(wanted, layout, most_pages)
+    trial = Runner(model, layout, replace(wanted, max_model_len=max(length, 1)), vocab_size)
+    with compiling_in_parallel():
+        trial.warm_up()
+    timer.mark("kernels")
+
+    trial.capture(sorted(shapes)[-1:])
+    resident = memory.held_bytes()
+    trial.warm_up()
+    step = torch.cuda.memory_reserved() - resident
+    # Steps of other sizes split the allocator's blocks differently, hence half as much again.
+    outside = memory.DRIVER_BYTES + len(shapes) * memory.GRAPH_BYTES
+    return resident - before + step * 3 // 2 + outside
+
+
+def _longest_sequence(wanted: Capacity, layout: CacheLayout, pages: int) -> int:
+    return longest_sequence(
+        pages, layout.page_size, layout.windows, wanted.max_num_batched_tokens, wanted.max_model_len
+    )
+
+
+def _fit(wanted: Capacity, layout: CacheLayout, budget: int, settings: Settings) -> Capacity:
+    """Turn bytes into pages, and shorten the context if they cannot hold one sequence of it."""
+    pages = max(budget, 0) // layout.page_bytes
+    if settings.kv_cache_memory_bytes is None:  # no use in more than all sequences can fill
+        pages = min(pages, wanted.max_num_seqs * layout.pages_for(wanted.max_model_len))
+    if settings.kv_cache_max_tokens is not None:
+        pages = min(pages, layout.pages_for(settings.kv_cache_max_tokens))
+    length = _longest_sequence(wanted, layout, pages)
+    remedy = "raise gpu_memory_utilization or kv_cache_memory_bytes, or use FP8"
+    if length < min(2, wanted.max_model_len):
+        raise SettingsError(f"no memory is left for the KV cache: {remedy}")
+    size = gib(pages * layout.page_bytes)
+    if length < wanted.max_model_len:
+        if settings.max_model_len:
+            raise SettingsError(
+                f"max_model_len is {settings.max_model_len}, but the KV cache of {size} holds a "
+                f"sequence of {length} tokens at most: set max_model_len={length}, {remedy}"
+            )
+        logger.warning(
+            "The context is %d tokens, not the model's %d, as the KV cache of %s holds no more",
+            length,
+            wanted.max_model_len,
+            size,
+        )
+    return replace(wanted, max_model_len=length, num_pages=pages)

@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+from tests.support.numerics import (
+    OUTPUT_FORMATS,
+    ROUNDING,
+    assert_same_activation,
+    relative_error,
+    wanted_input,
+)
+from tokenmill.kernels.fp8 import dynamic_scale, quantize_reference, to_fp8
+from tokenmill.kernels.linear import linear, linear_reference, linear_swiglu
+from tokenmill.kernels.swiglu import swiglu_reference
+
+FORMATS = ["plain", "fp8 weights", "fixed scale", "scale per token"]
+
+
+def operands(number_format, tokens, outputs, inputs, dtype, device):
+    x = torch.randn(tokens, inputs, device=device).to(dtype)
+    weight = torch.randn(outputs, inputs, device=device) * inputs**-0.5
+    weight *= 0.5 + torch.rand(outputs, 1, device=device)
+    bias = torch.randn(outputs, device=device).to(dtype)
+    if number_format == "plain":
+        return x, weight.to(dtype), None, bias
+    if number_format != "fp8 weights":
+        x = quantize_reference(x, wanted_input(number_format, device), dtype)
+    scales = dynamic_scale(weight)
+    return x, to_fp8(weight, scales), scales[:, 0].contiguous(), bias
+
+
+def exact(x, weight, scales, bias):
+    decoded = weight.double() if scales is None else weight.double() * scales[:, None]
+    return x.float().double() @ decoded.T + bias
+
+
+@pytest.mark.parametrize("number_format", FORMATS)
+def test_reference_matches_float64(number_format):
+    arguments = operands(number_format, 5, 48, 80, torch.float32, "cpu")
+    assert relative_error(linear_reference(*arguments), exact(*arguments)) < 1e-6
+
+
+@pytest.mark.parametrize("number_format", FORMATS)
+@pytest.mark.parametrize("tokens, outputs, inputs", [(1, 128, 512), (17, 83, 336), (64, 64, 16)])
+def test_few_tokens(tokens, outputs, inputs, number_format, kernel_device, kernel_dtype):
+    arguments = operands(number_format, tokens, outputs, inputs, kernel_dtype, kernel_device)
+    assert relative_error(linear(*arguments), exact(*arguments)) < ROUNDING[kernel_dtype]
+
+
+@pytest.mark.parametrize("number_format, output", [*zip(FORMATS[1:], OUTPUT_FORMATS, strict=True)])
+def test_swiglu_epilogue(number_format, output, kernel_device, kernel_dtype):
+    arguments = operands(number_format, 3, 2 * 80, 272, kernel_dtype, kernel_device)
+    wanted = wanted_input(output, kernel_device)
+    want = quantize_reference(swiglu_reference(exact(*arguments)), wanted, kernel_dtype)
+    assert_same_activation(linear_swiglu(*arguments, wanted), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number_format", FORMATS)
+@pytest.mark.parametrize("tokens", [1, 64, 65, 1000])
+@pytest.mark.parametrize("outputs, inputs", [(6144, 4096), (4096, 14336)])
+def test_real_shapes_on_both_sides_of_the_handover(outputs, inputs, tokens, number_format):
+    arguments = operands(number_format, tokens, outputs, inputs, torch.bfloat16, "cuda")
+    assert relative_error(linear(*arguments), exact(*arguments)) < ROUNDING[torch.bfloat16]
+
+
+@pytest.mark.gpu
+def test_weight_past_2_to_the_31_elements():
+    """K6"""
+    weight = torch.empty(2**31 // 8192 + 64, 8192, dtype=torch.bfloat16, device="cuda").normal_()
+    x = weight[:2].clone()
+    want = x.double() @ weight[-64:].double().T
+    assert relative_error(linear(x, weight)[:, -64:], want) < ROUNDING[torch.bfloat16]

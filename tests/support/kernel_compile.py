@@ -1,0 +1,53 @@
+"""Compile kernels for a GPU that is not there, through their real launchers.
+
+In a process without TRITON_INTERPRET, and on CPU tensors:
+
+    with compiling_for(90) as compiled:
+        swiglu(torch.empty(4, 256, dtype=torch.bfloat16))
+    print([(each.name, each.metadata.shared) for each in compiled])
+"""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tokenmill.kernels import launch
+
+CARDS = {
+    80: launch.Hardware(80, 108, 166_912),
+    89: launch.Hardware(89, 128, 101_376),
+    90: launch.Hardware(90, 132, 232_448),
+    100: launch.Hardware(100, 148, 232_448),
+}
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return self.capability  # kernels are cached by device
+
+    def get_current_stream(self, device):
+        return 0
+
+    def launcher_cls(self, source, metadata):
+        return None
+
+
+@contextmanager
+def compiling_for(capability):
+    triton.runtime.driver.set_active(AbsentDriver(capability))
+    launch.hardware.cache_clear()
+    with (
+        mock.patch.object(launch, "INTERPRETER", CARDS[capability]),
+        launch.forcing_triton(True),
+        launch.compiling_in_parallel() as compiled,
+    ):
+        yield compiled
+    launch.hardware.cache_clear()

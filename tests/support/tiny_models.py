@@ -1,0 +1,38 @@
+"""Small random models, saved by transformers."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TINY = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+    "tie_word_embeddings": False,
+}
+
+
+def write_tiny_model(folder, family="llama", **config_overrides):
+    """With weights large enough that a wrong RoPE base, bias or norm changes the logits."""
+    config = AutoConfig.for_model(family, **TINY | config_overrides)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        for name, parameter in model.named_parameters():
+            if parameter.dim() == 2:
+                parameter.data.normal_(0, 1.2 * parameter.shape[1] ** -0.5)
+            else:
+                parameter.data.normal_(0 if name.endswith("bias") else 1, 0.3)
+    model.save_pretrained(folder)
+    return Path(folder)
