@@ -12,7 +12,8 @@ from tokenmill.kernels.fp8 import dynamic_scale, quantize_reference, to_fp8
 from tokenmill.kernels.linear import linear, linear_reference, linear_swiglu
 from tokenmill.kernels.swiglu import swiglu_reference
 
-FORMATS = ["plain", "fp8 weights", "fixed scale", "scale per token"]
+# FP8 weights have a scale per row, but for the last; the inputs are as each name says.
+FORMATS = ["plain", "fp8 weights", "fixed scale", "scale per token", "two scales"]
 
 
 def operands(number_format, tokens, outputs, inputs, dtype, device):
@@ -23,8 +24,9 @@ def operands(number_format, tokens, outputs, inputs, dtype, device):
     if number_format == "plain":
         return x, weight.to(dtype), None, bias
     if number_format != "fp8 weights":
-        x = quantize_reference(x, wanted_input(number_format, device), dtype)
-    scales = dynamic_scale(weight)
+        input_format = "fixed scale" if number_format == "two scales" else number_format
+        x = quantize_reference(x, wanted_input(input_format, device), dtype)
+    scales = dynamic_scale(weight.view(1, -1) if number_format == "two scales" else weight)
     return x, to_fp8(weight, scales), scales[:, 0].contiguous(), bias
 
 
@@ -40,13 +42,13 @@ def test_reference_matches_float64(number_format):
 
 
 @pytest.mark.parametrize("number_format", FORMATS)
-@pytest.mark.parametrize("tokens, outputs, inputs", [(1, 128, 512), (17, 83, 336), (64, 64, 16)])
+@pytest.mark.parametrize("tokens, outputs, inputs", [(1, 128, 512), (17, 83, 336), (32, 64, 16)])
 def test_few_tokens(tokens, outputs, inputs, number_format, kernel_device, kernel_dtype):
     arguments = operands(number_format, tokens, outputs, inputs, kernel_dtype, kernel_device)
     assert relative_error(linear(*arguments), exact(*arguments)) < ROUNDING[kernel_dtype]
 
 
-@pytest.mark.parametrize("number_format, output", [*zip(FORMATS[1:], OUTPUT_FORMATS, strict=True)])
+@pytest.mark.parametrize("number_format, output", [*zip(FORMATS[1:4], OUTPUT_FORMATS, strict=True)])
 def test_swiglu_epilogue(number_format, output, kernel_device, kernel_dtype):
     arguments = operands(number_format, 3, 2 * 80, 272, kernel_dtype, kernel_device)
     wanted = wanted_input(output, kernel_device)
@@ -56,7 +58,7 @@ def test_swiglu_epilogue(number_format, output, kernel_device, kernel_dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("number_format", FORMATS)
-@pytest.mark.parametrize("tokens", [1, 64, 65, 1000])
+@pytest.mark.parametrize("tokens", [1, 32, 33, 128, 129, 1000])
 @pytest.mark.parametrize("outputs, inputs", [(6144, 4096), (4096, 14336)])
 def test_real_shapes_on_both_sides_of_the_handover(outputs, inputs, tokens, number_format):
     arguments = operands(number_format, tokens, outputs, inputs, torch.bfloat16, "cuda")

@@ -13,6 +13,7 @@ from transformers import AutoConfig
 
 from tests.support.kernel_compile import compiling_for
 from tokenmill.checkpoint.reader import RandomReader
+from tokenmill.kernels.bandwidth import BLOCK_SIZE, block_sums
 from tokenmill.layers.weights import Weights
 from tokenmill.models.factory import FAMILIES
 from tokenmill.quant.description import Quantization
@@ -20,9 +21,9 @@ from tokenmill.runner.kv_cache import CacheLayout
 from tokenmill.runner.runner import Capacity, Runner
 
 SHAPE = {
-    "vocab_size": 8208,
+    "vocab_size": 9600,
     "hidden_size": 512,
-    "intermediate_size": 768,
+    "intermediate_size": 4800,
     "num_hidden_layers": 1,
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
@@ -52,6 +53,7 @@ def warm_up(family, overrides, dtype, quantization, tokens):
 if __name__ == "__main__":
     capability = int(sys.argv[1])
     with compiling_for(capability) as compiled:
+        block_sums(torch.empty(1, BLOCK_SIZE))
         for engine in ENGINES:
             if capability >= 89 or not engine[3].uses_fp8:
                 warm_up(*engine)

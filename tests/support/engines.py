@@ -60,8 +60,8 @@ def generate(engine, prompts, max_tokens, **options):
     return drain(engine, [submit(engine, prompt, max_tokens, **options) for prompt in prompts])
 
 
-def logits_of(engine, prompts, max_tokens=1):
-    """Greedy answers, and for each the logits after every position that it computed."""
+def generated_logits(engine, prompts, max_tokens):
+    """Greedy answers, and for each the logits behind its tokens."""
     runner, rows = engine._runner, {}
     launch, sample = runner.launch, runner._sampler.sample
     sequence_in_row = {}
@@ -81,6 +81,12 @@ def logits_of(engine, prompts, max_tokens=1):
         ids = [submit(engine, prompt, max_tokens) for prompt in prompts]
         answers = drain(engine, ids)
     return answers, [torch.stack(rows[each]).float().cpu() for each in ids]
+
+
+def logits_by_position(engine, tokens):
+    """[positions, vocabulary], from one request for each prefix of `tokens`."""
+    prefixes = [tokens[: stop + 1] for stop in range(len(tokens))]
+    return torch.cat(generated_logits(engine, prefixes, 1)[1])
 
 
 def load_reference(folder, device="cpu", dtype=torch.float32):

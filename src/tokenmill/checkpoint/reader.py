@@ -1,5 +1,6 @@
 """Where layers get their tensors: a checkpoint, or a generator of plausible random ones."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -114,7 +115,7 @@ class RandomReader(WeightReader):
                 codes.normal_(0, self._CODE_SPREAD, generator=self._generator).clamp_(-448, 448)
             )
         elif role == "weight_scale":  # unequal, as those of fused parts really are
-            scale = self._inputs_of[module] ** -0.5 / self._CODE_SPREAD
+            scale = _spread(module, self._inputs_of[module]) / self._CODE_SPREAD
             out.uniform_(0.8 * scale, 1.2 * scale, generator=self._generator)
         elif role.endswith("scale"):
             out.fill_(self._LARGEST_ACTIVATION / 448)
@@ -123,4 +124,12 @@ class RandomReader(WeightReader):
         elif out.dim() == 1:
             out.fill_(1.0)
         else:
-            out.normal_(0, out.shape[1] ** -0.5, generator=self._generator)
+            out.normal_(0, _spread(module, out.shape[1]), generator=self._generator)
+
+
+def _spread(module: str, inputs: int) -> float:
+    """The standard deviation of a random weight matrix."""
+    if module.endswith("embed_tokens"):
+        return 1.0
+    # Attention averages tokens. At full strength, deep layers would make them all alike.
+    return (0.25 if module.endswith("o_proj") else 1.0) / math.sqrt(inputs)

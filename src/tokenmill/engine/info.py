@@ -24,5 +24,5 @@ class EngineInfo:
         return (
             f"{self.device_name}: {self.dtype} with {self.weight_format} weights, a context of "
             f"{self.max_model_len:,} tokens, and a {self.kv_cache_format} KV cache of "
-            f"{self.kv_cache_tokens:,}"
+            f"{self.kv_cache_tokens:,} tokens"
         )

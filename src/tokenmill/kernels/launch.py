@@ -53,7 +53,7 @@ INTERPRETER = Hardware(capability=0, processors=4, shared_memory=1 << 20)
 def hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":
         return INTERPRETER
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Hardware(
         card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tokenmill.kernels.fp8 import (
@@ -28,8 +29,7 @@ from tokenmill.kernels.launch import (
 
 def rms_norm_reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Over the last axis, in float32."""
-    x = x.float()
-    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps) * weight
+    return F.rms_norm(x.float(), x.shape[-1:], eps=eps).mul_(weight)
 
 
 def add_rms_norm_reference(

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,5 +47,14 @@ class PagedKV:
 
 @dataclass(frozen=True)
 class TokenPlaces:
-    rows: Tensor  # int32 [tokens]: the row of the page table; -1 for padding
+    rows: Tensor  # int32 [tokens]: the row of the page table; -1 for padding, which is last
     positions: Tensor  # int32 [tokens]
+    _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def once_per_table(self, derive: Callable[[PagedKV, TokenPlaces], T], kv: PagedKV) -> T:
+        """On a CPU, index arithmetic is a fair part of a step, and layers can share it."""
+        key = derive, kv.page_table, kv.window
+        if key not in self._derived:
+            self._derived[key] = derive(kv, self)
+        result: T = self._derived[key]
+        return result

@@ -35,39 +35,43 @@ class HeadNorms:
 def _write_reference(
     x: Tensor, slots: Tensor, cache: Tensor, scale: float, token_scales: Tensor | None
 ) -> None:
-    x = x.flatten(0, 1)
-    cache = cache.flatten(0, 2)
+    x, cache = x.flatten(0, 1)[: len(slots)], cache.flatten(0, 2)
     if cache.dtype != FP8:
-        cache[slots] = x.to(cache.dtype)
+        cache.index_copy_(0, slots, x.to(cache.dtype))
         return
     if token_scales is None:
         codes = to_fp8(x, scale)
     else:
         scales = dynamic_scale(x)
-        token_scales.view(-1, 1)[slots] = scales
+        token_scales.view(-1, 1).index_copy_(0, slots, scales)
         codes = to_fp8(x, scales)
-    cache.view(torch.uint8)[slots] = codes.view(torch.uint8)
+    cache.view(torch.uint8).index_copy_(0, slots, codes.view(torch.uint8))
+
+
+def _written_slots(kv: PagedKV, places: TokenPlaces) -> Tensor:
+    """[tokens before the padding * kv heads]"""
+    real = int((places.rows >= 0).sum())
+    return kv.slots(places.rows[:real, None], places.positions[:real, None]).flatten()
 
 
 def rope_and_cache_reference(
     qkv: Tensor, rotation: Tensor, kv: PagedKV, places: TokenPlaces, norms: HeadNorms | None = None
 ) -> Tensor:
-    heads = qkv.float().unflatten(1, (-1, kv.head_size))
-    query_key, value = heads[:, : -kv.kv_heads], heads[:, -kv.kv_heads :]
+    all_heads = qkv.float().view(len(qkv), -1, kv.head_size)
+    heads = [all_heads.shape[1] - 2 * kv.kv_heads, kv.kv_heads]
+    query_key, value = all_heads.split_with_sizes([sum(heads), kv.kv_heads], dim=1)
     if norms is not None:
-        query = rms_norm_reference(query_key[:, : -kv.kv_heads], norms.query, norms.eps)
-        key = rms_norm_reference(query_key[:, -kv.kv_heads :], norms.key, norms.eps)
-        query_key = torch.cat([query, key], dim=1)
+        weight = torch.cat([norms.query.expand(heads[0], -1), norms.key.expand(heads[1], -1)])
+        query_key = rms_norm_reference(query_key, weight, norms.eps)
     cos, sin = rotation[:, None].chunk(2, dim=-1)
     low, high = query_key.chunk(2, dim=-1)
     query_key = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-    query, key = query_key[:, : -kv.kv_heads], query_key[:, -kv.kv_heads :]
+    query, key = query_key.split_with_sizes(heads, dim=1)
 
-    real = (places.rows >= 0).nonzero()[:, 0]
-    slots = kv.slots(places.rows[real, None], places.positions[real, None]).flatten()
-    _write_reference(key[real], slots, kv.keys, kv.key_scale, kv.key_token_scales)
-    _write_reference(value[real], slots, kv.values, kv.value_scale, kv.value_token_scales)
-    return query.to(qkv.dtype).contiguous()
+    slots = places.once_per_table(_written_slots, kv)
+    _write_reference(key, slots, kv.keys, kv.key_scale, kv.key_token_scales)
+    _write_reference(value, slots, kv.values, kv.value_scale, kv.value_token_scales)
+    return query.to(qkv.dtype)
 
 
 @kernel()

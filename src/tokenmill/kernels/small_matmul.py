@@ -7,7 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tokenmill.kernels.fp8 import Activation, Fp8Input, Fp8Tensor, empty_activation, store_scaled
+from tokenmill.kernels.fp8 import (
+    FP8,
+    Activation,
+    Fp8Input,
+    Fp8Tensor,
+    empty_activation,
+    store_scaled,
+)
 from tokenmill.kernels.launch import (
     Hardware,
     Pointer,
@@ -22,7 +29,10 @@ from tokenmill.kernels.launch import (
 )
 from tokenmill.kernels.swiglu import gated
 
-MAX_TOKENS = 64
+
+def max_tokens(weight: Tensor) -> int:
+    """Beyond this, cuBLASLt is faster."""
+    return 128 if weight.dtype == FP8 else 32
 
 
 @dataclass(frozen=True)
@@ -31,20 +41,25 @@ class Tiles:
     outputs: int
     inputs: int
     stages: int
-    warps: int = 4
-    prefetch: int = 0
-    release: int = 0
 
 
 def choose_tiles(tokens: int, weight: Tensor, input_bytes: int, card: Hardware) -> Tiles:
-    """Tiles of 256 bytes of input per row, with as many in flight as shared memory allows."""
-    outputs = weight.shape[0]
     block_tokens = max(16, next_power_of_2(tokens))
-    block_inputs = 256 // input_bytes
-    stage_bytes = block_inputs * (64 * weight.itemsize + block_tokens * input_bytes)
-    # A narrow layer leaves processors idle, so each busy one must keep more loads in flight.
-    stages = 6 if cdiv(outputs, 64) <= card.processors else 4
-    return Tiles(block_tokens, 64, block_inputs, min(stages, card.shared_memory // stage_bytes - 1))
+    if cdiv(len(weight), 64) <= card.processors:
+        # A narrow layer leaves processors idle, so each busy one keeps many loads in flight.
+        outputs, row_bytes, stages = (64, 512, 5) if block_tokens == 16 else (64, 256, 6)
+    elif block_tokens <= 32:
+        outputs, row_bytes, stages = 64, 256, 4
+    else:
+        outputs, row_bytes, stages = 128, 128, 4
+    # Weights that must be widened first take room for one more tile.
+    spare = weight.itemsize < input_bytes
+    while (stages + spare) * row_bytes * (outputs + block_tokens) > card.shared_memory:
+        if stages > 4:
+            stages -= 1
+        else:
+            row_bytes //= 2
+    return Tiles(block_tokens, outputs, row_bytes // input_bytes, stages)
 
 
 @kernel("tokens")
@@ -59,14 +74,13 @@ def _small_matmul_kernel(
     tokens: int,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    PER_ROW: tl.constexpr,
     PER_TOKEN: tl.constexpr,
     WIDEN: tl.constexpr,
     SWIGLU: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    RELEASE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     token = tl.arange(0, BLOCK_M)
@@ -79,22 +93,9 @@ def _small_matmul_kernel(
     weight_ptrs = weight_ptr + row.to(tl.int64)[:, None] * INPUTS + depth[None, :]
     x_ptrs = x_ptr + token[None, :] * INPUTS + depth[:, None]
     if weight_scale_ptr is not None:
-        weight_scale = tl.load(weight_scale_ptr + row)
-    if PREFETCH > 0:
-        line: tl.constexpr = 1024 // weight_ptr.dtype.element_ty.primitive_bitwidth
-        ahead = tl.minimum(tl.arange(0, PREFETCH) * line, INPUTS - 1)
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.u32 $0, 0;",
-            "=r,l",
-            [weight_ptr + row.to(tl.int64)[:, None] * INPUTS + ahead[None, :]],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+        weight_scale = tl.load(weight_scale_ptr + row * PER_ROW)
 
     await_inputs(CHAINED)
-    if RELEASE == 1:
-        release_next(CHAINED)
     # The weights take the tensor cores' tall side, so tokens are padded to 16 rather than 64.
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for start in range(0, INPUTS, BLOCK_K):
@@ -108,8 +109,7 @@ def _small_matmul_kernel(
         if WIDEN:
             x = x.to(tl.float16)
         total = tl.dot(weight.to(x.dtype), x, total, input_precision="ieee")
-    if RELEASE == 0:
-        release_next(CHAINED)
+    release_next(CHAINED)  # any earlier, and waiting programs crowd out working ones
 
     out = tl.trans(total)
     if weight_scale_ptr is not None:
@@ -138,10 +138,10 @@ def small_matmul(
     swiglu: bool = False,
     wanted: Fp8Input | None = None,
 ) -> Activation:
-    """`linear_reference` on up to MAX_TOKENS tokens, then SwiGLU and a fixed scale if asked."""
+    """`linear_reference` on up to `max_tokens`, then SwiGLU and a fixed scale if asked."""
     values, x_scale = (x.values, x.scale) if isinstance(x, Fp8Tensor) else (x, None)
     tokens, (outputs, inputs) = len(values), weight.shape
-    assert values.is_contiguous() and weight.is_contiguous() and tokens <= MAX_TOKENS
+    assert values.is_contiguous() and weight.is_contiguous() and tokens <= max_tokens(weight)
     assert wanted is None or wanted.scale is not None
     width = outputs // 2 if swiglu else outputs
     result, out, out_scale = empty_activation(tokens, width, wanted, x.dtype, values.device)
@@ -159,6 +159,7 @@ def small_matmul(
         tokens,
         OUTPUTS=outputs,
         INPUTS=inputs,
+        PER_ROW=int(weight_scale is not None and len(weight_scale) > 1),
         PER_TOKEN=isinstance(x, Fp8Tensor) and x.per_token,
         # FP8 tensor cores sum with fewer bits than a float32 model asks for.
         WIDEN=x_scale is not None and x.dtype == torch.float32,
@@ -166,9 +167,6 @@ def small_matmul(
         BLOCK_M=tiles.tokens,
         BLOCK_N=tiles.outputs,
         BLOCK_K=tiles.inputs,
-        PREFETCH=tiles.prefetch,
-        RELEASE=tiles.release,
         num_stages=tiles.stages,
-        num_warps=tiles.warps,
     )
     return result

@@ -30,7 +30,7 @@ from tokenmill.kernels.launch import (
 
 def swiglu_reference(gate_up: Tensor, wanted: Fp8Input | None = None) -> Activation:
     gate, up = gate_up.float().chunk(2, dim=-1)
-    return quantize_reference(F.silu(gate) * up, wanted, gate_up.dtype)
+    return quantize_reference(F.silu(gate).mul_(up), wanted, gate_up.dtype)
 
 
 @kernel()

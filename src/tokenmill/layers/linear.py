@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenmill.kernels.fp8 import Activation, Fp8Input
+from tokenmill.kernels.linear import pack_weight
 from tokenmill.layers.weights import Weights
 from tokenmill.quant.formats import LinearWeight, PlainWeight, load_linear_weight
 
@@ -55,10 +56,9 @@ class Embedding(nn.Module):
 
     def output_layer(self, weights: Weights, name: str, *, tied: bool) -> Linear:
         """As in transformers, a stored output layer counts even if the config calls it tied."""
-        shared = Linear(PlainWeight(self.weight))
-        if tied and not weights.reader.has(weights.name(f"{name}.weight"), expected=False):
-            return shared
+        stored = weights.reader.has(weights.name(f"{name}.weight"), expected=False)
         vocab_size, hidden_size = self.weight.shape
-        stored = Linear.load(weights, hidden_size, {name: vocab_size})
-        is_plain = isinstance(stored.weight, PlainWeight)
-        return shared if tied and is_plain and stored.weight.values.equal(self.weight) else stored
+        if not tied:
+            return Linear.load(weights, hidden_size, {name: vocab_size})
+        own = weights.read(f"{name}.weight", vocab_size, hidden_size) if stored else self.weight
+        return Linear(PlainWeight(pack_weight(self.weight if own.equal(self.weight) else own)))

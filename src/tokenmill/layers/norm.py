@@ -18,4 +18,5 @@ class RMSNorm(nn.Module):
         self, x: Tensor, residual: Tensor | None, *, feeds: Linear | None = None
     ) -> tuple[Activation, Tensor]:
         """Add a block's output to the residual stream -> the normed stream, and the stream."""
-        return add_rms_norm(x, residual, self.weight, self.eps, feeds and feeds.wanted_input)
+        wanted = None if feeds is None else feeds.wanted_input
+        return add_rms_norm(x, residual, self.weight, self.eps, wanted)

@@ -33,10 +33,11 @@ class ModelCost:
             if linear is not model.lm_head:
                 operands = format_name(FP8 if linear.wanted_input else dtype)
                 layer_flops[operands] += 2 * linear.weight.values.numel()
+        matrices = [linear.weight.values for linear in linears]
         specs = model.cache_specs
         windows = {spec.window for spec in specs}
         return cls(
-            weight_bytes=sum(linear.weight.values.nbytes for linear in linears),
+            weight_bytes=sum(each.numel() * each.itemsize for each in matrices),
             layer_flops=dict(layer_flops),
             head_flops=2 * model.lm_head.weight.values.numel(),
             kv_bytes_per_token=sum(spec.bytes_per_token for spec in specs),

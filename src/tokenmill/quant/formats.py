@@ -10,16 +10,17 @@ from torch import Tensor
 from tokenmill.checkpoint.reader import WeightReader
 from tokenmill.errors import ModelError
 from tokenmill.kernels.fp8 import FP8, Activation, Fp8Input, dynamic_scale, quantize, to_fp8
-from tokenmill.kernels.linear import linear, linear_swiglu
+from tokenmill.kernels.linear import linear, linear_swiglu, pack_weight
 from tokenmill.quant.description import Quantization
 
 Parts = Mapping[str, int]  # module name -> outputs, in the order in which they are stacked
 
 
-def stack_rows(parts: Parts, *stacked: Tensor) -> Iterator[tuple[str, *tuple[Tensor, ...]]]:
-    """Each part's name, with its rows of each tensor."""
-    splits = (tensor.split(list(parts.values())) for tensor in stacked)
-    return zip(parts, *splits, strict=True)
+def _rows_of(parts: Parts) -> Iterator[tuple[str, slice]]:
+    stop = 0
+    for module, outputs in parts.items():
+        start, stop = stop, stop + outputs
+        yield module, slice(start, stop)
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,9 @@ class PlainWeight:
     @classmethod
     def load(cls, reader: WeightReader, parts: Parts, inputs: int) -> Self:
         values = torch.empty(sum(parts.values()), inputs, dtype=reader.dtype, device=reader.device)
-        for module, rows in stack_rows(parts, values):
-            reader.read_into(f"{module}.weight", rows)
-        return cls(values)
+        for module, rows in _rows_of(parts):
+            reader.read_into(f"{module}.weight", values[rows])
+        return cls(pack_weight(values))
 
     def multiply(self, x: Activation, bias: Tensor | None) -> Tensor:
         return linear(x, self.values, None, bias)
@@ -50,16 +51,18 @@ class Fp8Weight:
     """E4M3 with a scale per row, so fused parts keep their own scales without being requantized."""
 
     values: Tensor  # [outputs, inputs]
-    scales: Tensor  # float32 [outputs]
+    scales: Tensor  # float32 [outputs], or [1] for a single part, which cuBLASLt does faster
     wanted_input: Fp8Input | None  # None: inputs stay unquantized
 
     @classmethod
     def load(cls, reader: WeightReader, parts: Parts, inputs: int, activations: bool) -> Self:
         """From a checkpoint with one scale per weight and a fixed one for its input."""
         values, scales = cls._empty(reader, parts, inputs)
-        for module, rows, row_scales in stack_rows(parts, values, scales):
-            reader.read_into(f"{module}.weight", rows)
-            row_scales.fill_(reader.read_scale(f"{module}.weight_scale"))
+        for module, rows in _rows_of(parts):
+            reader.read_into(f"{module}.weight", values[rows])
+            scales[rows] = reader.read_scale(f"{module}.weight_scale")
+        if len(parts) == 1:
+            scales = scales[:1]
         # The parts share their input, so these agree; were it otherwise, the widest clips least.
         input_scale = max(reader.read_scale(f"{module}.input_scale") for module in parts)
         wanted = Fp8Input(scales.new_tensor([input_scale]))
@@ -69,10 +72,10 @@ class Fp8Weight:
     def quantize(cls, reader: WeightReader, parts: Parts, inputs: int, activations: bool) -> Self:
         """From unquantized weights. With no calibration, inputs get a scale per token."""
         values, scales = cls._empty(reader, parts, inputs)
-        for module, rows, row_scales in stack_rows(parts, values, scales):
-            plain = reader.read(f"{module}.weight", (len(rows), inputs))
-            row_scales.copy_(dynamic_scale(plain)[:, 0])
-            rows.copy_(to_fp8(plain, row_scales[:, None]))
+        for module, rows in _rows_of(parts):
+            plain = reader.read(f"{module}.weight", (parts[module], inputs))
+            scales[rows] = dynamic_scale(plain)[:, 0]
+            values[rows] = to_fp8(plain, scales[rows, None])
         return cls(
             values, scales, Fp8Input() if activations and _fits_tensor_cores(values) else None
         )

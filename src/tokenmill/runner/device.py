@@ -6,6 +6,8 @@ import platform
 import shutil
 import sysconfig
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -76,7 +78,7 @@ def check_formats(quantization: Quantization, device: torch.device) -> None:
         raise SettingsError(f"FP8 needs an Ada GPU or newer, and this is {device_name(device)}")
 
 
-def choose_dtype(setting: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
+def choose_dtype(setting: str, stored: object, device: torch.device) -> torch.dtype:
     if setting != "auto":
         chosen: torch.dtype = getattr(torch, setting)
         return chosen
@@ -85,6 +87,22 @@ def choose_dtype(setting: str, stored: torch.dtype | None, device: torch.device)
     # Without instructions for it, bfloat16 is several times slower than float32 in a batch.
     is_native = torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if is_native and stored == torch.bfloat16 else torch.float32
+
+
+@contextmanager
+def sparing_openmp() -> Iterator[None]:
+    """Compute on one thread inside, if a second team of threads would outnumber the cores.
+
+    Each thread that computes in parallel gets an OpenMP team for life. Once teams outnumber the
+    cores, all of them sleep between operations, and a step on the CPU takes a fifth longer.
+    """
+    threads = torch.get_num_threads()
+    if 2 * threads > (os.cpu_count() or 1):
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def device_name(device: torch.device) -> str:

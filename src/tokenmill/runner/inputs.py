@@ -1,12 +1,10 @@
 """A step's inputs: packed on the host, sent in one copy, and completed on the device."""
 
-from dataclasses import dataclass
 from itertools import accumulate
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill.kernels.attention.work import AttentionPlanner, AttentionWork
@@ -16,7 +14,7 @@ from tokenmill.scheduler.plan import StepPlan
 PADDING_ROW = -1
 ON_DEVICE = -1  # stands for a token or position that the sequence's row will supply
 
-Array = TypeVar("Array", Tensor, NDArray[np.int32])
+Array = Any  # int32: a NumPy array on the host, a tensor on the device
 
 
 class StepShape(NamedTuple):
@@ -32,8 +30,7 @@ class StepShape(NamedTuple):
         return cls(len(plan.decodes) + prefill_tokens, len(plan.decodes), len(plan.chunks))
 
 
-@dataclass(frozen=True)
-class _Fields(Generic[Array]):
+class _Fields(NamedTuple):
     counts: Array  # [2]
     rows: Array  # [tokens]
     ids_and_positions: Array  # [2, tokens or a few more]
@@ -73,7 +70,7 @@ class StepInputs:
         """Make the sampled tokens their rows' next input."""
         self._row_state[:, sampled_at.rows] = torch.stack([tokens, sampled_at.positions + 1])
 
-    def _pack(self, plan: StepPlan, fields: _Fields[NDArray[np.int32]]) -> None:
+    def _pack(self, plan: StepPlan, fields: _Fields) -> None:
         decodes = len(plan.decodes)
         fields.rows[:decodes] = plan.decode_rows
         fields.ids_and_positions[:, :decodes] = ON_DEVICE
@@ -106,7 +103,7 @@ class StepInputs:
         sizes = (_aligned(rows * cols) for rows, cols in self._field_shapes(shape))
         return list(accumulate(sizes, initial=0))
 
-    def _fields(self, buffer: Array, shape: StepShape) -> _Fields[Array]:
+    def _fields(self, buffer: Array, shape: StepShape) -> _Fields:
         counts, rows, *others = (
             buffer[start : start + rows * cols].reshape(rows, cols)
             for start, (rows, cols) in zip(

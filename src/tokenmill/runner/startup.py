@@ -1,6 +1,7 @@
 """From settings to a warm runner: load, compile, measure, size the cache, capture."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,6 +12,7 @@ from tokenmill.kernels.launch import compiling_in_parallel
 from tokenmill.models.base import CausalLM
 from tokenmill.models.factory import NativeFactory
 from tokenmill.runner import memory
+from tokenmill.runner.device import sparing_openmp
 from tokenmill.runner.graphs import graph_shapes
 from tokenmill.runner.inputs import StepShape
 from tokenmill.runner.kv_cache import CacheLayout
@@ -38,24 +40,33 @@ def start_runner(
     timer: PhaseTimer,
 ) -> Started:
     wanted = _wanted_capacity(settings, factory.longest_context, device)
-    before = memory.held_bytes() if device.type == "cuda" else 0
+    if device.type != "cuda":
+        with sparing_openmp():  # steps will run in another thread
+            model = factory.build(device, dtype)
+            timer.mark("weights")
+            layout = CacheLayout(model.cache_specs, settings.block_size)
+            capacity = _fit(wanted, layout, memory.cpu_cache_budget(settings), settings)
+            return Started(Runner(model, layout, capacity, vocab_size), layout, None)
+
+    before = memory.held_bytes()
     model = factory.build(device, dtype)
     layout = CacheLayout(model.cache_specs, settings.block_size)
-    if device.type != "cuda":
-        timer.mark("weights")
-        capacity = _fit(wanted, layout, memory.cpu_cache_budget(settings), settings)
-        return Started(Runner(model, layout, capacity, vocab_size), layout, None)
-
     weights = memory.held_bytes() - before
     timer.mark("weights")
     graph_tokens = min(settings.max_cudagraph_capture_size, wanted.max_num_batched_tokens)
     shapes = [] if settings.enforce_eager else graph_shapes(graph_tokens, wanted.max_num_seqs)
     needs = Needs(weights, _measure_workspace(model, layout, wanted, vocab_size, shapes, timer))
-    memory.held_bytes()
-    budget = memory.cache_budget(settings, needs, *torch.cuda.mem_get_info())
-    capacity = _fit(wanted, layout, budget, settings)
-    runner = Runner(model, layout, capacity, vocab_size)
-    cache = capacity.num_pages * layout.page_bytes
+
+    def allocate() -> Runner:
+        memory.held_bytes()
+        budget = memory.cache_budget(settings, needs, *torch.cuda.mem_get_info())
+        return Runner(model, layout, _fit(wanted, layout, budget, settings), vocab_size)
+
+    runner = None
+    with suppress(torch.OutOfMemoryError):  # another process may just have taken what was free
+        runner = allocate()
+    runner = runner or allocate()
+    cache = runner.capacity.num_pages * layout.page_bytes
     total = needs.weights + needs.workspace + cache
     logger.info(
         "Memory budget %s: weights %s, KV cache %s, workspace %s",
@@ -77,7 +88,7 @@ def _wanted_capacity(settings: Settings, longest_context: int, device: torch.dev
             f"{longest_context} tokens; to go beyond it, change its RoPE with hf_overrides"
         )
     if device.type != "cuda":
-        sequences, tokens = 256, 1024
+        sequences, tokens = 256, 512
     elif torch.cuda.get_device_properties(device).total_memory > 60 * GIB:
         sequences, tokens = 2048, 8192
     else:

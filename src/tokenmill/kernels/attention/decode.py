@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from tokenmill.kernels.attention.softmax import (
+    MAX_PROGRAMS,
     Tiles,
     attend_range,
     begin_softmax,
@@ -15,10 +16,8 @@ from tokenmill.kernels.attention.work import AttentionWork
 from tokenmill.kernels.fp8 import store_scaled
 from tokenmill.kernels.launch import (
     Block,
-    Hardware,
     Pointer,
     await_inputs,
-    hardware,
     kernel,
     launch,
     next_power_of_2,
@@ -28,10 +27,15 @@ from tokenmill.kernels.launch import (
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
 
 
-def choose_tiles(query: Tensor, kv: PagedKV, items: int, card: Hardware) -> Tiles:
+def choose_tiles(query: Tensor, kv: PagedKV) -> Tiles:
     if query.itemsize == 4 or kv.head_size > 128:
-        return Tiles(keys=32, stages=2, warps=4, programs=items)
-    return Tiles(keys=64, stages=3, warps=4, programs=items)
+        return Tiles(keys=32, stages=2, warps=4)
+    if len(query) <= 8:  # latency counts, so several warps share an item
+        return Tiles(keys=64, stages=3, warps=4)
+    # A lone warp never waits at a barrier. FP8 tiles are small, and want a second one in flight
+    # unless the batch is so large that its contexts must be short.
+    deep = kv.keys.itemsize == 1 and len(query) <= 512
+    return Tiles(keys=32, stages=5 if deep else 3, warps=1)
 
 
 @kernel()
@@ -46,30 +50,29 @@ def _merge_splits(
     HEAD_SIZE: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> Block:
-    """Always in the order of the splits, whichever finished last."""
-    dims = tl.arange(0, BLOCK_D)[None, None, :]
+    """For a column of heads. Always in the order of the splits, whichever finished last."""
+    dims = tl.arange(0, BLOCK_D)[None, :]
     total = tl.zeros((heads.shape[0], BLOCK_D), tl.float32)
     largest = tl.full(heads.shape, -1e30, tl.float32)
     denominator = tl.zeros(heads.shape, tl.float32)
     for start in range(0, splits, 4):
-        split = start + tl.arange(0, 4)[:, None]
-        index = (first_item + split) * HEADS + heads[None, :]
-        inside = (split < splits) & is_head[None, :]
-        # Other processors wrote these, so the loads must pass this one's cache.
-        logs = tl.load(weights_ptr + index, mask=inside, other=-1e30, cache_modifier=".cg")
-        partials = tl.load(
-            partials_ptr + index[:, :, None] * HEAD_SIZE + dims,
-            mask=inside[:, :, None] & (dims < HEAD_SIZE),
-            other=0.0,
-            cache_modifier=".cg",
-        )
-        new_largest = tl.maximum(largest, tl.max(logs, axis=0))
-        weights = tl.exp2(logs - new_largest[None, :])
-        fade = tl.exp2(largest - new_largest)
-        largest = new_largest
-        denominator = denominator * fade + tl.sum(weights, axis=0)
-        total = total * fade[:, None] + tl.sum(partials * weights[:, :, None], axis=0)
-    return total / denominator[:, None]
+        for step in tl.static_range(4):  # unrolled, so that the loads overlap
+            index = (first_item + start + step) * HEADS + heads
+            inside = is_head & (start + step < splits)
+            # Other processors wrote these, so the loads must pass this one's cache.
+            log = tl.load(weights_ptr + index, mask=inside, other=-1e30, cache_modifier=".cg")
+            partial = tl.load(
+                partials_ptr + index * HEAD_SIZE + dims,
+                mask=inside & (dims < HEAD_SIZE),
+                other=0.0,
+                cache_modifier=".cg",
+            )
+            new_largest = tl.maximum(largest, log)
+            weight, fade = tl.exp2(log - new_largest), tl.exp2(largest - new_largest)
+            largest = new_largest
+            denominator = denominator * fade + weight
+            total = total * fade + partial * weight
+    return total / denominator
 
 
 @kernel("table_stride")
@@ -142,16 +145,14 @@ def _decode_attention_kernel(
             arrived_ptr = arrivals_ptr + (item - split) * KV_HEADS + kv_head
             if tl.atomic_add(arrived_ptr, 1, sem="acq_rel") == splits - 1:
                 tl.store(arrived_ptr, 0)
-                group = tl.arange(0, BLOCK_GROUP)
+                member = tl.arange(0, BLOCK_GROUP)[:, None]
+                group, in_group = kv_head * GROUP + member, member < GROUP
                 merged = _merge_splits(
                     partials_ptr, partial_weights_ptr, item - split, splits,
-                    kv_head * GROUP + group, group < GROUP, HEADS, HEAD_SIZE, BLOCK_D,
+                    group, in_group, HEADS, HEAD_SIZE, BLOCK_D,
                 )  # fmt: skip
-                head_rows = token * HEADS + kv_head * GROUP + group[:, None]
-                is_merged = (group[:, None] < GROUP) & (dims < HEAD_SIZE)
-                store_scaled(
-                    out_ptr + head_rows * HEAD_SIZE + dims, merged, is_merged, out_scale_ptr
-                )
+                merged_ptrs = out_ptr + (token * HEADS + group) * HEAD_SIZE + dims
+                store_scaled(merged_ptrs, merged, in_group & (dims < HEAD_SIZE), out_scale_ptr)
     if tl.program_id(1) == 0:  # even with no work, this kernel must not end before the last one
         await_inputs(CHAINED)
 
@@ -166,11 +167,10 @@ def decode_attention(
     out_scale: Tensor | None,
 ) -> None:
     """Write the rows of `out` that `work.decode_items` name."""
-    tiles = choose_tiles(query, kv, len(work.decode_items), hardware(query.device))
     block_group = next_power_of_2(query.shape[1] // kv.kv_heads)
     launch(
         _decode_attention_kernel,
-        (kv.kv_heads, tiles.programs),
+        (kv.kv_heads, min(len(work.decode_items), MAX_PROGRAMS)),
         query,
         out,
         out_scale,
@@ -181,5 +181,5 @@ def decode_attention(
         work.arrivals,
         BLOCK_GROUP=block_group,
         BLOCK_M=max(16, block_group),
-        **shared_arguments(query, kv, places, scale, tiles),
+        **shared_arguments(query, kv, places, scale, choose_tiles(query, kv)),
     )

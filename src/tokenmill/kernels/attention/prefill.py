@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from tokenmill.kernels.attention.softmax import (
+    MAX_PROGRAMS,
     Tiles,
     attend_range,
     begin_softmax,
@@ -14,11 +15,9 @@ from tokenmill.kernels.attention.softmax import (
 from tokenmill.kernels.attention.work import AttentionWork
 from tokenmill.kernels.fp8 import store_scaled
 from tokenmill.kernels.launch import (
-    Hardware,
     Pointer,
     await_inputs,
     cdiv,
-    hardware,
     kernel,
     launch,
     release_next,
@@ -27,15 +26,10 @@ from tokenmill.kernels.launch import (
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
 
 
-def choose_tiles(query: Tensor, kv: PagedKV, tile_rows: int, card: Hardware) -> Tiles:
-    tokens, heads, _ = query.shape
-    # Idle programs are not free, so expect a few ragged tiles; more only lengthen the loop.
-    full_tiles = cdiv(tokens, tile_rows // (heads // kv.kv_heads))
-    programs = full_tiles + cdiv(full_tiles, 4) + 4
+def choose_tiles(query: Tensor, kv: PagedKV) -> Tiles:
     if query.itemsize == 4 or kv.head_size > 128:
-        return Tiles(keys=32, stages=1, warps=4, programs=programs)
-    stages = 3 if card.shared_memory > 160 << 10 else 2
-    return Tiles(keys=64, stages=stages, warps=8, programs=programs)
+        return Tiles(keys=32, stages=1, warps=4)
+    return Tiles(keys=32, stages=5, warps=4)
 
 
 @kernel("table_stride")
@@ -108,15 +102,18 @@ def prefill_attention(
     out_scale: Tensor | None,
 ) -> None:
     """Write the rows of `out` that `work.prefill_tiles` name."""
-    tiles = choose_tiles(query, kv, work.tile_rows, hardware(query.device))
+    tokens, heads, _ = query.shape
+    # Idle programs are not free, so expect a few ragged tiles; more only lengthen the loop.
+    full_tiles = cdiv(tokens, work.tile_rows // (heads // kv.kv_heads))
+    programs = full_tiles + cdiv(full_tiles, 4) + 4
     launch(
         _prefill_attention_kernel,
-        (kv.kv_heads, tiles.programs),
+        (kv.kv_heads, min(programs, MAX_PROGRAMS)),
         query,
         out,
         out_scale,
         work.counts,
         work.prefill_tiles,
         BLOCK_M=work.tile_rows,
-        **shared_arguments(query, kv, places, scale, tiles),
+        **shared_arguments(query, kv, places, scale, choose_tiles(query, kv)),
     )

@@ -11,13 +11,14 @@ from torch import Tensor
 from tokenmill.kernels.launch import Block, Pointer, kernel, next_power_of_2, tl
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
 
+MAX_PROGRAMS = 65_535  # per KV head, CUDA's limit; programs take the items of work in turn
+
 
 @dataclass(frozen=True)
 class Tiles:
     keys: int
     stages: int
     warps: int
-    programs: int  # per KV head; each takes every so many items of work
 
 
 def shared_arguments(

@@ -1,0 +1,56 @@
+"""Every kernel compiles for every generation of GPU and fits its shared memory (K7)."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import tokenmill.kernels
+from tokenmill.kernels.fp8 import FP8
+from tokenmill.kernels.small_matmul import choose_tiles, max_tokens
+
+pytest.importorskip("triton")
+from tests.support.kernel_compile import CARDS
+
+FP8_ONLY = {"_quantize_kernel"}
+
+
+def defined_kernels():
+    sources = Path(tokenmill.kernels.__file__).parent.rglob("*.py")
+    return {
+        name for each in sources for name in re.findall(r"def (_\w+_kernel)\(", each.read_text())
+    }
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_kernels_compile_and_fit(capability):
+    finished = subprocess.run(
+        [sys.executable, "-m", "tests.support.compile_all", str(capability)],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert finished.returncode == 0, finished.stderr[-4000:]
+    compiled = json.loads(finished.stdout)
+
+    expected = defined_kernels() - (FP8_ONLY if capability < 89 else set())
+    assert {name for name, _ in compiled} == expected
+    assert [each for each in compiled if each[1] > CARDS[capability].shared_memory] == []
+
+
+@pytest.mark.parametrize("card", CARDS.values(), ids=map(str, CARDS))
+@pytest.mark.parametrize("dtype", [FP8, torch.bfloat16, torch.float32])
+def test_tiles_follow_the_batch_and_stay_pipelined(card, dtype):
+    for outputs in (64, 4096, 150_000):
+        weight = torch.empty(outputs, 4096, dtype=dtype, device="meta")
+        for tokens in range(1, max_tokens(weight) + 1):
+            tiles = choose_tiles(tokens, weight, dtype.itemsize, card)
+            assert tokens <= tiles.tokens < max(2 * tokens, 17)
+            assert tiles.stages >= 4
+            assert tiles.inputs * dtype.itemsize >= 64  # two sectors of memory a row
