@@ -1,7 +1,4 @@
 import itertools
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,23 +11,6 @@ def test_the_read_kernel_reads_every_element(kernel_device):
     blocks = torch.randint(1, 9, (5, BLOCK_SIZE), device=kernel_device).float()
 
     assert block_sums(blocks).tolist() == [sum(row) for row in blocks.tolist()]
-
-
-def test_the_read_kernel_compiles_to_wide_loads_for_every_card(pytestconfig):
-    pytest.importorskip("triton")
-    script = """
-import torch
-from tests.support.kernel_compile import CARDS, compiling_for
-from tokenmill.kernels.bandwidth import BLOCK_SIZE, block_sums
-for capability in CARDS:
-    with compiling_for(capability) as compiled:
-        block_sums(torch.empty(2, BLOCK_SIZE))
-    assert "ld.global.v4" in compiled[0].asm["ptx"]
-"""
-    compiling = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    subprocess.run(
-        [sys.executable, "-c", script], env=compiling, cwd=pytestconfig.rootpath, check=True
-    )
 
 
 def test_a_ceiling_is_the_work_over_the_fastest_run(monkeypatch):

@@ -50,7 +50,7 @@ def test_few_tokens(tokens, outputs, inputs, number_format, kernel_device, kerne
 
 @pytest.mark.parametrize("number_format, output", [*zip(FORMATS[1:4], OUTPUT_FORMATS, strict=True)])
 def test_swiglu_epilogue(number_format, output, kernel_device, kernel_dtype):
-    arguments = operands(number_format, 3, 2 * 80, 272, kernel_dtype, kernel_device)
+    arguments = operands(number_format, 15, 2 * 400, 272, kernel_dtype, kernel_device)
     wanted = wanted_input(output, kernel_device)
     want = quantize_reference(swiglu_reference(exact(*arguments)), wanted, kernel_dtype)
     assert_same_activation(linear_swiglu(*arguments, wanted), want)

@@ -34,8 +34,8 @@ DYNAMIC = Quantization(on_load="fp8", kv_cache="fp8")
 WINDOWED = {"use_sliding_window": True, "max_window_layers": 0, "attention_bias": True}
 # family, config, dtype, quantization, tokens in a step
 ENGINES = [
-    ("llama", {}, torch.bfloat16, Quantization(), 256),
-    ("llama", {}, torch.bfloat16, STATIC, 256),
+    ("llama", {}, torch.bfloat16, Quantization(), 512),
+    ("llama", {}, torch.bfloat16, STATIC, 2048),
     ("qwen3", WINDOWED | {"head_dim": 64}, torch.float16, DYNAMIC, 16),
     ("llama", {"head_dim": 256}, torch.bfloat16, replace(STATIC, activations=False), 16),
     ("llama", {"head_dim": 80}, torch.float32, Quantization(), 16),

@@ -82,6 +82,7 @@ def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def _gpu_seconds(work: Callable[[], object]) -> list[float]:
+    torch.cuda.empty_cache()  # or cuBLAS's lasting workspace pins a large freed block
     events = [torch.cuda.Event(enable_timing=True) for _ in range(REPEATS + 1)]
     for event in events:  # the first run, which compiles, comes before the first event
         work()

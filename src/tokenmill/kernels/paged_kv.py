@@ -51,10 +51,10 @@ class TokenPlaces:
     positions: Tensor  # int32 [tokens]
     _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
-    def once_per_table(self, derive: Callable[[PagedKV, TokenPlaces], T], kv: PagedKV) -> T:
-        """On a CPU, index arithmetic is a fair part of a step, and layers can share it."""
-        key = derive, kv.page_table, kv.window
+    def once_per_table(self, derive: Callable[..., T], kv: PagedKV, *options: int) -> T:
+        """`derive(kv, self, *options)`. On a CPU, it pays for layers to share index arithmetic."""
+        key = derive, kv.page_table, kv.window, options
         if key not in self._derived:
-            self._derived[key] = derive(kv, self)
+            self._derived[key] = derive(kv, self, *options)
         result: T = self._derived[key]
         return result

@@ -30,12 +30,12 @@ from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
 def choose_tiles(query: Tensor, kv: PagedKV) -> Tiles:
     if query.itemsize == 4 or kv.head_size > 128:
         return Tiles(keys=32, stages=2, warps=4)
-    if len(query) <= 8:  # latency counts, so several warps share an item
+    tokens, is_fp8 = len(query), kv.keys.itemsize == 1
+    if tokens <= (4 if is_fp8 else 256):  # several warps share an item, for latency
         return Tiles(keys=64, stages=3, warps=4)
     # A lone warp never waits at a barrier. FP8 tiles are small, and want a second one in flight
     # unless the batch is so large that its contexts must be short.
-    deep = kv.keys.itemsize == 1 and len(query) <= 512
-    return Tiles(keys=32, stages=5 if deep else 3, warps=1)
+    return Tiles(keys=32, stages=5 if is_fp8 and tokens <= 1024 else 3, warps=1)
 
 
 @kernel()

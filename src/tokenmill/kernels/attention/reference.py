@@ -2,48 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import groupby
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tokenmill.kernels.attention.in_place import InPlaceLookup
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
 
-GATHERED_POSITIONS = 2048  # per batch of decodes: its keys and values stay in the processor's cache
+# Per batch of decodes. Gathered keys and values should stay in the processor's cache.
+GATHERED_POSITIONS = 2048
+IN_PLACE_POSITIONS = 16_384
 
-
-class _Lookup(NamedTuple):
-    """What a few sequences, with equally many new tokens each, attend to."""
-
-    tokens: Tensor  # [sequences * new tokens]
-    slots: Tensor  # [sequences, kv heads, keys]
-    mask: Tensor  # [sequences, 1, new tokens, keys]: 0 or minus infinity
+Attend = Callable[[Tensor, PagedKV, float], Tensor]  # queries [tokens, heads, head size]
 
 
 def paged_attention_reference(
     query: Tensor, kv: PagedKV, places: TokenPlaces, scale: float
 ) -> Tensor:
     """[tokens, heads, head size] -> float32 [tokens, heads * head size]."""
-    grouped = query.float().view(len(query), kv.kv_heads, -1, kv.head_size)
-    out = grouped.new_zeros(grouped.shape)
-    for tokens, slots, mask in places.once_per_table(_plan_lookups, kv):
-        keys = _gather(kv.keys, slots, kv.key_scale, kv.key_token_scales)
-        values = _gather(kv.values, slots, kv.value_scale, kv.value_token_scales)
-        queries = grouped.index_select(0, tokens)
-        if len(tokens) == len(
-            slots
-        ):  # decodes: a group's heads stand in for tokens, and share reads
-            attended = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
-        else:
-            heads = queries.flatten(1, 2).transpose(0, 1)[None]
-            attended = F.scaled_dot_product_attention(
-                heads, keys, values, mask, scale=scale, enable_gqa=True
-            )[0].transpose(0, 1)
-        out.index_copy_(0, tokens, attended.reshape(queries.shape))
+    query = query.float()
+    out = query.new_zeros(query.shape)
+    for tokens, attend in places.once_per_table(_plan, kv, query.shape[1] // kv.kv_heads):
+        queries = query.index_select(0, tokens)
+        out.index_copy_(0, tokens, attend(queries, kv, scale).reshape(queries.shape))
     return out.flatten(1)
+
+
+def _attend_gathered(
+    slots: Tensor, mask: Tensor, queries: Tensor, kv: PagedKV, scale: float
+) -> Tensor:
+    """slots [sequences, kv heads, keys]; mask [sequences, 1, new tokens, keys]."""
+    keys = _gather(kv.keys, slots, kv.key_scale, kv.key_token_scales)
+    values = _gather(kv.values, slots, kv.value_scale, kv.value_token_scales)
+    by_head = queries.view(len(slots), -1, *queries.shape[1:]).transpose(1, 2)
+    out = F.scaled_dot_product_attention(by_head, keys, values, mask, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2)
 
 
 def _gather(cache: Tensor, slots: Tensor, scale: float, token_scales: Tensor | None) -> Tensor:
@@ -53,24 +50,40 @@ def _gather(cache: Tensor, slots: Tensor, scale: float, token_scales: Tensor | N
     return stored if scale == 1 else stored * scale
 
 
-def _plan_lookups(kv: PagedKV, places: TokenPlaces) -> list[_Lookup]:
-    batches = _batches(places.rows.tolist(), places.positions.tolist())
-    return [_lookup(places.rows.new_tensor(batch).long(), kv, places) for batch in batches]
+def _attend_in_place(lookup: InPlaceLookup, queries: Tensor, kv: PagedKV, scale: float) -> Tensor:
+    keys, values = kv.keys.flatten(0, 2), kv.values.flatten(0, 2)
+    return lookup.attend(queries.flatten(0, 1), keys, values, scale)
 
 
-def _lookup(tokens: Tensor, kv: PagedKV, places: TokenPlaces) -> _Lookup:
-    positions = places.positions[tokens]
+def _plan(kv: PagedKV, places: TokenPlaces, group: int) -> list[tuple[Tensor, Attend]]:
+    """Batches of tokens, each with the way to attend for it."""
+    in_place = kv.keys.is_cpu and kv.keys.dtype == torch.float32
+    limit = IN_PLACE_POSITIONS if in_place else GATHERED_POSITIONS
+    plan: list[tuple[Tensor, Attend]] = []
+    for batch in _batches(places.rows.tolist(), places.positions.tolist(), limit):
+        tokens = torch.tensor(batch, device=kv.keys.device)
+        slots, visible = _visible_slots(kv, places.rows[tokens[:, :1]], places.positions[tokens])
+        if in_place and tokens.shape[1] == 1:
+            lookup = InPlaceLookup(slots, visible[:, 0], group, kv.keys.shape[:3].numel())
+            plan.append((tokens.flatten(), partial(_attend_in_place, lookup)))
+        else:
+            mask = torch.where(visible[:, None], 0.0, -torch.inf)
+            plan.append((tokens.flatten(), partial(_attend_gathered, slots, mask)))
+    return plan
+
+
+def _visible_slots(kv: PagedKV, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """[sequences, new tokens] -> slots [sequences, kv heads, keys], and which token sees which."""
     last = positions[:, -1:]
     first = (positions[:, :1] - kv.window + 1).clamp_min(0) if kv.window else torch.zeros_like(last)
-    key_positions = first + torch.arange(int((last - first).max()) + 1, device=tokens.device)
-    distance = positions[:, None, :, None] - key_positions[:, None, None, :]
+    key_positions = first + torch.arange(int((last - first).max()) + 1, device=positions.device)
+    distance = positions[:, :, None] - key_positions[:, None, :]
     visible = (distance >= 0) & (distance < kv.window) if kv.window else distance >= 0
     # A shorter sequence rereads its last slot: unwritten ones may hold NaN, which no mask hides.
-    slots = kv.slots(places.rows[tokens[:, :1]], key_positions.minimum(last))
-    return _Lookup(tokens.flatten(), slots, torch.where(visible, 0.0, -torch.inf))
+    return kv.slots(rows, key_positions.minimum(last)), visible
 
 
-def _batches(rows: list[int], positions: list[int]) -> Iterator[list[list[int]]]:
+def _batches(rows: list[int], positions: list[int], limit: int) -> Iterator[list[list[int]]]:
     """Token indices, [sequences][tokens]: each chunk alone, decodes of like length together."""
     decodes = []
     for row, run in groupby(range(len(rows)), key=rows.__getitem__):
@@ -83,6 +96,6 @@ def _batches(rows: list[int], positions: list[int]) -> Iterator[list[list[int]]]
             yield [tokens]
     decodes.sort(key=lambda tokens: -positions[tokens[0]])
     while decodes:
-        count = max(1, GATHERED_POSITIONS // (positions[decodes[0][0]] + 1))
+        count = max(1, limit // (positions[decodes[0][0]] + 1))
         yield decodes[:count]
         decodes = decodes[count:]

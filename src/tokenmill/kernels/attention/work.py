@@ -16,7 +16,7 @@ from torch import Tensor
 from tokenmill.kernels.launch import cdiv, hardware, next_power_of_2
 
 MAX_SPLITS = 64
-MIN_SPLIT_POSITIONS = 256  # below this, merging costs more than splitting gains
+MIN_SPLIT_POSITIONS = 128  # below this, merging costs more than splitting gains
 PROGRAMS_PER_PROCESSOR = 4
 
 
