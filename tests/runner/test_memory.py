@@ -6,7 +6,7 @@ import torch
 
 from tests.support.engines import drain, generate, random_prompts, start_engine, submit
 from tests.support.tiny_models import TINY, write_tiny_model
-from tokenmill.config.settings import Settings
+from tokenmill.config.settings import Settings, resolve_settings
 from tokenmill.errors import SettingsError
 from tokenmill.runner import memory
 from tokenmill.runner.memory import GIB, Needs, cache_budget
@@ -52,6 +52,17 @@ def test_other_processes_count_only_when_they_leave_too_little(free, cache):
 
 def test_tensorrt_fraction_is_of_free_memory():
     assert cache_budget(Settings(free_gpu_memory_fraction=0.5), NEEDS, free=45, total=100) == 20
+
+
+@pytest.mark.parametrize("cap, tokens", [(400, 400), (10**9, 1000)])
+def test_tensorrt_byte_limit_is_a_cap(tmp_path, cap, tokens):
+    limit = {"kv_cache_config": {"max_gpu_total_bytes": cap * BYTES_PER_TOKEN}}
+    sizes = {
+        "kv_cache_max_bytes": resolve_settings(limit).kv_cache_max_bytes,
+        "kv_cache_memory_bytes": 1000 * BYTES_PER_TOKEN,
+    }
+    with start_engine(write_tiny_model(tmp_path), **sizes) as engine:
+        assert engine.info.kv_cache_tokens == tokens
 
 
 def test_prompt_logprobs_come_in_slices(tmp_path):

@@ -113,6 +113,7 @@ class Settings:
     kv_cache_max_tokens: int | None = _capacity(
         None, Size(1), "A cap on the KV cache, in tokens, whatever the memory allows."
     )
+    kv_cache_max_bytes: int | None = _capacity(None, Size(1), "The same, in bytes.")
     block_size: int = _capacity(32, PowerOfTwo(1, 256), "Tokens in a page of the KV cache.")
     enable_prefix_caching: bool = _capacity(
         True, Switch(), "Reuse the KV cache of prompts that begin alike."

@@ -98,7 +98,7 @@ SPELLINGS: Mapping[str, Rule] = {
     "kv_cache_config.tokens_per_block": Same("block_size"),
     "kv_cache_config.max_tokens": Same("kv_cache_max_tokens"),
     "kv_cache_config.max_gpu_total_bytes": Converted(
-        "kv_cache_memory_bytes", _unless_zero, "a size, taken in full, not as a cap; 0 is unset"
+        "kv_cache_max_bytes", _unless_zero, "a size; 0 is unset"
     ),
     "kv_cache_config.enable_partial_reuse": NoEffect("only whole pages are reused"),
     "kv_cache_config.host_cache_size": Only((0,), "pages are not offloaded to the host"),

@@ -137,7 +137,7 @@ def _longest_sequence(wanted: Capacity, layout: CacheLayout, pages: int) -> int:
 
 def _fit(wanted: Capacity, layout: CacheLayout, budget: int, settings: Settings) -> Capacity:
     """Turn bytes into pages, and shorten the context if they cannot hold one sequence of it."""
-    pages = max(budget, 0) // layout.page_bytes
+    pages = max(min(budget, settings.kv_cache_max_bytes or budget), 0) // layout.page_bytes
     if settings.kv_cache_memory_bytes is None:  # no use in more than all sequences can fill
         pages = min(pages, wanted.max_num_seqs * layout.pages_for(wanted.max_model_len))
     if settings.kv_cache_max_tokens is not None:
