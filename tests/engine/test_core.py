@@ -1,6 +1,7 @@
 """The scheduler and the runner together."""
 
 import pytest
+import torch
 
 from tests.support.engines import (
     assert_greedy_by_reference,
@@ -69,6 +70,24 @@ def test_equal_prompts_share_pages_within_one_step(folder, device):
     assert [answer.num_cached for answer in answers] == [0, 32, 32]
     for answer in answers:
         assert_greedy_by_reference(load_reference(folder), prompt, answer)
+
+
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float64])
+def test_callers_default_dtype_changes_nothing(folder, default, device):
+    (prompt,) = random_prompts([200])  # long enough to be split
+    torch.set_default_dtype(default)
+    try:
+        with start_engine(folder, device) as engine:
+            (answer,) = generate(engine, [prompt], 4)
+            (sampled,) = generate(
+                engine, [prompt], 4, temperature=1.0, top_p=0.9, presence_penalty=1
+            )
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_greedy_by_reference(load_reference(folder), prompt, answer)
+    with start_engine(folder, device) as engine:
+        (want,) = generate(engine, [prompt], 4, temperature=1.0, top_p=0.9, presence_penalty=1)
+    assert sampled.tokens == want.tokens
 
 
 def test_more_sequences_than_one_slice_of_logits(folder, device):

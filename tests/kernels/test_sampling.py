@@ -113,10 +113,10 @@ def test_greedy_takes_the_lowest_id_of_a_tie(kernel_device):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("filler", [math.nan, -math.inf, math.inf])
-def test_broken_rows_still_give_an_id_in_the_vocabulary(filler, kernel_device):
+def test_rows_with_no_usable_logit_give_no_token(filler, kernel_device):
     logits = torch.full((len(SETTINGS), 112), filler)
     for tokens in sample_both_ways(logits, SETTINGS, 100, kernel_device):
-        assert ((tokens >= 0) & (tokens < 100)).all()
+        assert ((tokens >= 0) & (tokens < 100) if filler > 0 else tokens == -1).all()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -79,6 +79,28 @@ def test_stored_head_wins_over_a_config_that_calls_it_tied(folder):
     check(folder, reference)
 
 
+def test_tied_weight_stored_as_the_head(tmp_path):
+    folder = write_tiny_model(tmp_path, tie_word_embeddings=True)
+    reference = load_reference(folder)
+    weight = reference.lm_head.weight.data
+    change_tensors(folder, {"model.embed_tokens.weight": None, "lm_head.weight": weight})
+    check(folder, reference)
+
+
+@pytest.mark.parametrize(
+    "rope, context",
+    [
+        ({"rope_type": "linear", "factor": 4.0}, 256),
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}, 1024),
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}, 256),
+    ],
+)
+def test_context_of_a_stretched_rope(folder, rope, context):
+    change_config(folder, rope_parameters=rope, model_type="ministral", head_dim=None)
+    with start_engine(folder) as engine:
+        assert engine.info.max_model_len == context
+
+
 @pytest.mark.parametrize("scaling", [None, {"type": "linear", "factor": 2.0}])
 def test_old_and_new_rope_spellings_agree(tmp_path, scaling):
     """S10"""
@@ -97,6 +119,8 @@ def test_old_and_new_rope_spellings_agree(tmp_path, scaling):
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"num_key_value_heads": 3}, "4 query heads on 3"),
+        ({"rope_parameters": {"rope_theta": "1e6"}}, "rope_theta is '1e6'"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window is 0"),
     ],
 )
 def test_what_would_run_wrongly_is_refused(folder, changes, message):

@@ -37,7 +37,12 @@ def test_windowed_model_outruns_its_cache(tmp_path):
 
 @pytest.mark.parametrize(
     "settings, message",
-    [({"max_model_len": 257}, "context is 256"), ({"kv_cache_memory_bytes": 10}, "no memory")],
+    [
+        ({"max_model_len": 257}, "context is 256"),
+        ({"kv_cache_memory_bytes": 10}, "no memory"),
+        ({"kv_cache_memory_bytes": 2**55}, "does not fit in the free memory"),
+        ({"hf_overrides": {"intermediate_size": 2**36}}, r"weights need 98304\.00 GiB"),
+    ],
 )
 def test_impossible_capacity(tmp_path, settings, message):
     with pytest.raises(SettingsError, match=message):

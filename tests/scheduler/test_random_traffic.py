@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.scheduler.simulation import VOCAB_SIZE, Simulation
-from tokenmill.scheduler.scheduler import longest_sequence
+from tokenmill.scheduler.geometry import longest_sequence
 
 MAX_LENGTH = 40
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.scheduler.simulation import Simulation, plain_run
 from tokenmill.errors import RequestError
-from tokenmill.scheduler.scheduler import longest_sequence
+from tokenmill.scheduler.geometry import longest_sequence
 
 
 def prompt(number, length):

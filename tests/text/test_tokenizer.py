@@ -1,4 +1,5 @@
 import pytest
+import sentencepiece
 
 from tests.support.tiny_tokenizers import BOS, EOS, write_byte_level
 from tokenmill.errors import ModelError, RequestError
@@ -13,6 +14,27 @@ def test_spaces_survive_a_tokenizer_class_that_disagrees_with_the_file(tmp_path)
     tokenizer = Tokenizer(tmp_path, trust_remote_code=False)
     text = " the cat  sat , on\nthe mat ."
     assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text
+
+
+def test_config_without_its_vocabulary_is_refused(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    with pytest.raises(ModelError, match="has no vocabulary"):
+        Tokenizer(tmp_path, trust_remote_code=False)
+
+
+def test_sentencepiece_model_alone(tmp_path):
+    text = "the cat sat on the mat"
+    options = {"model_type": "bpe", "vocab_size": 275, "byte_fallback": True, "minloglevel": 2}
+    prefix = str(tmp_path / "tokenizer")
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([text] * 9), model_prefix=prefix, **options
+    )
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    producer = sentencepiece.SentencePieceProcessor(model_file=f"{prefix}.model")
+
+    tokenizer = Tokenizer(tmp_path, trust_remote_code=False)
+
+    assert tokenizer.encode(text, add_special_tokens=False) == producer.encode(text)
 
 
 def test_there_is_exactly_one_bos(tokenizer):

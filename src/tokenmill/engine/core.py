@@ -55,7 +55,12 @@ class Engine:
                 started = start_runner(
                     factory, settings, device, dtype, vocab_size, timer or PhaseTimer()
                 )
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            # The CPU's allocator has no error type of its own.
+            if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(
+                error
+            ):
+                raise
             raise SettingsError(
                 f"the model does not fit in the free memory of {device_name(device)}: use FP8, or "
                 "lower kv_cache_memory_bytes, max_num_seqs or max_num_batched_tokens"

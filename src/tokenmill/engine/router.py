@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_NO_LOGITS = (
+    "the model's logits are all NaN: its weights are damaged, or it overflows float16 "
+    "and needs dtype='bfloat16'"
+)
+
 
 class Router:
     """`open` comes before the engine hears of a request; the rest runs in the engine's thread."""
@@ -60,7 +65,7 @@ class Router:
                     choice.finish("abort")
                     request.record(choice, time.monotonic())
             except Exception as error:
-                self._fail(request, error)
+                self._fail(request, _unreadable(error))
                 continue
             self._close(sequence_id)
             request.announce()
@@ -76,6 +81,9 @@ class Router:
         if new.sequence_id not in self._open:
             return  # it ended while this step was in flight
         request, choice = self._open[new.sequence_id]
+        if new.finish_reason == "error":
+            self._fail(request, RequestError(_NO_LOGITS))
+            return
         try:
             with request.lock:
                 if request.first_token_time is None:
@@ -89,7 +97,7 @@ class Router:
                 choice.add(new.token, new.finish_reason, new.stop_token)
                 request.record(choice, now)
         except Exception as error:
-            self._fail(request, error)
+            self._fail(request, _unreadable(error))
             return
         if choice.finish_reason is not None:
             self._close(new.sequence_id)
@@ -108,7 +116,7 @@ class Router:
         try:
             rows = [read_logprobs(table, row, count, texts) for row in range(len(table.ranks))]
         except Exception as error:
-            self._fail(request, error)
+            self._fail(request, _unreadable(error))
             return
         with request.lock:
             scored = request.prompt_logprobs.copy()  # snapshots share the list they were given
@@ -118,15 +126,19 @@ class Router:
     def _texts_for(self, request: Request) -> TokenTexts | None:
         return self._token_texts if request.prepared.params.detokenize else None
 
-    def _fail(self, request: Request, cause: Exception) -> None:
-        logger.error("request %s failed while its output was read", request.id, exc_info=cause)
+    def _fail(self, request: Request, error: RequestError) -> None:
+        logger.error("request %s failed: %s", request.id, error, exc_info=error.__cause__)
         for sequence_id in request.sequence_ids:
             self._close(sequence_id)
         self._unwanted += request.sequence_ids
-        error = RequestError(f"cannot read the request's output: {type(cause).__name__}: {cause}")
-        error.__cause__ = cause
         request.fail(error)
 
     def _close(self, sequence_id: int) -> None:
         self._open.pop(sequence_id, None)
         self._collecting.pop(sequence_id, None)
+
+
+def _unreadable(cause: Exception) -> RequestError:
+    error = RequestError(f"cannot read the request's output: {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return error

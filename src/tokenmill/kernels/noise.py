@@ -29,8 +29,7 @@ def _split_mix_reference(state: np.ndarray, counter: np.ndarray) -> np.ndarray:
     bits: np.ndarray = state + (counter.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
-    bits ^= bits >> 31
-    return bits
+    return np.asarray(bits ^ (bits >> 31))
 
 
 @kernel()

@@ -112,7 +112,7 @@ def count_tokens(tokens: Tensor, rows: Tensor, penalties: Penalties) -> None:
 
 
 def count_tokens_reference(tokens: Tensor, rows: Tensor, penalties: Penalties) -> None:
-    enabled = penalties.enabled[rows] != 0
+    enabled = (penalties.enabled[rows] != 0) & (tokens >= 0)
     cells = rows[enabled], tokens[enabled]
     penalties.counts[cells] = penalties.counts[cells].clamp(0, MAX_COUNT - 1) + 1
 
@@ -219,7 +219,8 @@ def _count_kernel(
     await_inputs(CHAINED)
     indices = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     rows = tl.load(rows_ptr + indices, mask=indices < n, other=0).to(tl.int64)
-    enabled = tl.load(enabled_ptr + rows, mask=indices < n, other=0) != 0
-    cells = counts_ptr + rows * WIDTH + tl.load(tokens_ptr + indices, mask=enabled, other=0)
+    tokens = tl.load(tokens_ptr + indices, mask=indices < n, other=-1)
+    enabled = (tl.load(enabled_ptr + rows) != 0) & (tokens >= 0)
+    cells = counts_ptr + rows * WIDTH + tokens
     counts = tl.load(cells, mask=enabled, other=0).to(tl.int32)
     tl.store(cells, tl.minimum(tl.maximum(counts, 0) + 1, MAX_COUNT).to(tl.int16), mask=enabled)

@@ -53,7 +53,10 @@ class SamplingState(NamedTuple):
 def sample_tokens(
     logits: Tensor, rows: Tensor, positions: Tensor, state: SamplingState, vocab_size: int
 ) -> Tensor:
-    """[n, width] -> int32 ids below `vocab_size`, [n]. Logits i obey entry `rows[i]` of `state`."""
+    """[n, width] -> int32 ids below `vocab_size`, [n]. Logits i obey entry `rows[i]` of `state`.
+
+    A row with no usable logit, as when the model has overflowed, gives -1.
+    """
     if not uses_triton(logits):
         return sample_tokens_reference(logits, rows, positions, state, vocab_size)
     assert logits.stride(1) == 1
@@ -106,6 +109,8 @@ def _choose_reference(
         )
         return first + int((weights.cpu() / noise).argmax())
 
+    if scores.max() <= -1e30:
+        return -1
     if temperature > 0:
         weights = ((scores - scores.max()) / temperature).exp_()
         if top_k > 0:
@@ -230,8 +235,7 @@ def _choose_kernel(
     if token < 0:
         token = _argmax(maxima) * BLOCK
         token += _argmax(load_scores(row_ptr, token + tl.arange(0, BLOCK), VOCAB, WIDTH))
-    # Padding can win only in a row that has no usable logit at all.
-    tl.store(tokens_ptr + index, tl.minimum(token, VOCAB - 1))
+    tl.store(tokens_ptr + index, tl.where(tl.max(maxima) > -1e30, token, -1))
 
 
 @kernel()

@@ -1,16 +1,14 @@
-"""Linear layers in any number format, and the embedding that the output layer may share."""
+"""Linear layers in any number format."""
 
 from collections.abc import Mapping
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenmill.kernels.fp8 import Activation, Fp8Input
-from tokenmill.kernels.linear import pack_weight
 from tokenmill.layers.weights import Weights
-from tokenmill.quant.formats import LinearWeight, PlainWeight, load_linear_weight
+from tokenmill.quant.formats import LinearWeight, load_linear_weight
 
 
 class Linear(nn.Module):
@@ -44,21 +42,3 @@ class Linear(nn.Module):
     def swiglu(self, x: Activation, *, feeds: "Linear") -> Activation:
         """silu(gate) * up, for a layer whose two parts are the gate and the up projection."""
         return self.weight.multiply_swiglu(x, self.bias, feeds.wanted_input)
-
-
-class Embedding(nn.Module):
-    def __init__(self, weights: Weights, vocab_size: int, hidden_size: int) -> None:
-        super().__init__()
-        self.weight = weights.read("weight", vocab_size, hidden_size)
-
-    def forward(self, token_ids: Tensor) -> Tensor:
-        return F.embedding(token_ids, self.weight)
-
-    def output_layer(self, weights: Weights, name: str, *, tied: bool) -> Linear:
-        """As in transformers, a stored output layer counts even if the config calls it tied."""
-        stored = weights.reader.has(weights.name(f"{name}.weight"), expected=False)
-        vocab_size, hidden_size = self.weight.shape
-        if not tied:
-            return Linear.load(weights, hidden_size, {name: vocab_size})
-        own = weights.read(f"{name}.weight", vocab_size, hidden_size) if stored else self.weight
-        return Linear(PlainWeight(pack_weight(self.weight if own.equal(self.weight) else own)))

@@ -1,5 +1,8 @@
 """Rotary position embedding."""
 
+import math
+from copy import copy
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
@@ -15,14 +18,19 @@ def check_rope(config: PreTrainedConfig) -> None:
     parameters = config.rope_parameters
     if (kind := parameters.get("rope_type", "default")) not in SCALINGS:
         raise ModelError(f"RoPE of type {kind!r} is not supported, only {', '.join(SCALINGS)}")
+    for key in parameters.keys() & {"rope_theta", "original_max_position_embeddings", "factor"}:
+        value = parameters[key]
+        is_implied = value is None and (kind, key) == ("yarn", "factor")
+        if not is_implied and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise ModelError(f"RoPE's {key} is {value!r}, but must be a positive number")
     if parameters.get("partial_rotary_factor", 1) != 1:
         raise ModelError("RoPE on part of each head (partial_rotary_factor) is not supported")
 
 
 def longest_context(config: PreTrainedConfig) -> int:
-    """Configs differ on whether `max_position_embeddings` includes YaRN's or a linear stretch."""
+    """Users who add YaRN to a config tend to leave `max_position_embeddings` as it was."""
     declared, parameters = config.max_position_embeddings, config.rope_parameters
-    if parameters.get("rope_type") not in ("linear", "yarn"):
+    if parameters.get("rope_type") != "yarn":
         return int(declared)
     original = parameters.get("original_max_position_embeddings") or declared
     return int(max(declared, original * (parameters.get("factor") or 1)))
@@ -38,7 +46,9 @@ class Rope(nn.Module):
             exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
             frequencies, self.gain = 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
         else:
-            frequencies, self.gain = ROPE_INIT_FUNCTIONS[kind](config)
+            sized = copy(config)
+            sized.head_dim = head_size  # some configs leave it None
+            frequencies, self.gain = ROPE_INIT_FUNCTIONS[kind](sized)
         self.frequencies = frequencies.to(device)
 
     def forward(self, positions: Tensor) -> Tensor:

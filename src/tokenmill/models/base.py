@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from tokenmill.layers.attention import CacheSpec, PagedAttention
 from tokenmill.layers.batch import Batch
-from tokenmill.layers.linear import Embedding, Linear
+from tokenmill.layers.linear import Linear
+from tokenmill.layers.vocabulary import Embedding
 
 
 class CausalLM(nn.Module, ABC):

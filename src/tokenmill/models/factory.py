@@ -56,6 +56,14 @@ class NativeFactory:
         self.quantization = read_quantization(folder, embedded, settings)
         self.longest_context = longest_context(config)
 
+    def least_weight_bytes(self, dtype: torch.dtype) -> int:
+        """A lower bound, from the config alone: the layers' matrices and one vocabulary."""
+        config, heads = self._config, Heads.from_config(self._config)
+        rows = 3 * config.intermediate_size + 2 * (heads.query + heads.kv) * heads.size
+        is_fp8 = self.quantization.stored or self.quantization.on_load
+        layers = config.num_hidden_layers * rows * (1 if is_fp8 else dtype.itemsize)
+        return int(config.hidden_size * (layers + config.vocab_size * dtype.itemsize))
+
     def build(self, device: torch.device, dtype: torch.dtype) -> CausalLM:
         build = FAMILIES[self._config.model_type]
         if self._settings.load_format == "dummy":

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from tokenmill.errors import ModelError
 from tokenmill.kernels.fp8 import Activation
 from tokenmill.kernels.rope_cache import HeadNorms
 from tokenmill.layers.attention import Heads, PagedAttention
 from tokenmill.layers.batch import Batch
-from tokenmill.layers.linear import Embedding, Linear
+from tokenmill.layers.linear import Linear
 from tokenmill.layers.norm import RMSNorm
 from tokenmill.layers.rope import Rope
+from tokenmill.layers.vocabulary import load_vocabulary
 from tokenmill.layers.weights import Weights
 from tokenmill.models.base import CausalLM
 
@@ -91,16 +93,15 @@ class Llama(CausalLM):
     def __init__(self, config: PreTrainedConfig, variant: Variant, weights: Weights) -> None:
         super().__init__()
         body, hidden = weights.at("model"), config.hidden_size
-        self.embed_tokens = Embedding(body.at("embed_tokens"), config.vocab_size, hidden)
+        self.embed_tokens, self.lm_head = load_vocabulary(
+            weights, config.vocab_size, hidden, tied=config.tie_word_embeddings
+        )
         self.rope = Rope(config, Heads.from_config(config).size, weights.reader.device)
         self.layers = nn.ModuleList(
             DecoderLayer(config, variant, layer, body.at(f"layers.{layer}"))
             for layer in range(config.num_hidden_layers)
         )
         self.norm = RMSNorm(body.at("norm"), hidden, config.rms_norm_eps)
-        self.lm_head = self.embed_tokens.output_layer(
-            weights, "lm_head", tied=config.tie_word_embeddings
-        )
 
     def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:
         rotation = self.rope(batch.positions)
@@ -123,5 +124,8 @@ def build_llama(config: PreTrainedConfig, weights: Weights) -> CausalLM:
 
 def layer_windows(config: PreTrainedConfig) -> list[int | None]:
     """For the families with a sliding window: on every layer, unless the config lists them."""
+    window = config.sliding_window
+    if window is not None and window < 1:
+        raise ModelError(f"sliding_window is {window}: it must be positive, or null for none")
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+    return [window if kind == "sliding_attention" else None for kind in kinds]

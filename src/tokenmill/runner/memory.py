@@ -6,6 +6,7 @@ import psutil
 import torch
 
 from tokenmill.config.settings import Settings
+from tokenmill.errors import SettingsError
 
 GIB = 1 << 30
 # What torch's allocator does not see: the CUDA context, loaded kernels, and each graph.
@@ -41,6 +42,16 @@ def cpu_cache_budget(settings: Settings) -> int:
         return settings.kv_cache_memory_bytes
     available: int = psutil.virtual_memory().available
     return min(CPU_CACHE_BYTES, available // 2)
+
+
+def check_fits_in_ram(weight_bytes: int) -> None:
+    """Linux would grant the memory, and then kill the process while it loads."""
+    total = psutil.virtual_memory().total + psutil.swap_memory().total
+    if weight_bytes > total:
+        raise SettingsError(
+            f"the weights need {gib(weight_bytes)}, and this machine has {gib(total)} of memory: "
+            "use dtype='bfloat16', quantization='fp8' or a smaller model"
+        )
 
 
 def held_bytes() -> int:

@@ -108,9 +108,10 @@ class Runner:
             rows, positions = places.rows[part], places.positions[part]
             tokens.append(self._sampler.sample(logits, rows, positions, host_rows[part]))
             if count is not None:
-                logprobs.append(top_logprobs(logits, tokens[-1], count))
+                logprobs.append(top_logprobs(logits, tokens[-1].clamp_min(0), count))
         sampled = torch.cat(tokens) if len(tokens) > 1 else tokens[0]
-        self._inputs.advance(places, sampled)
+        # A sequence that got -1 ends, but its next step may be launched before the host knows.
+        self._inputs.advance(places, sampled.clamp_min(0))
         return sampled, _join(logprobs)
 
     def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> DeviceLogprobs | None:

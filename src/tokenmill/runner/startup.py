@@ -41,6 +41,7 @@ def start_runner(
 ) -> Started:
     wanted = _wanted_capacity(settings, factory.longest_context, device)
     if device.type != "cuda":
+        memory.check_fits_in_ram(factory.least_weight_bytes(dtype))
         with sparing_openmp():  # steps will run in another thread
             model = factory.build(device, dtype)
             timer.mark("weights")
@@ -85,7 +86,8 @@ def _wanted_capacity(settings: Settings, longest_context: int, device: torch.dev
     if settings.max_model_len and settings.max_model_len > longest_context:
         raise SettingsError(
             f"max_model_len is {settings.max_model_len}, but the model's context is "
-            f"{longest_context} tokens; to go beyond it, change its RoPE with hf_overrides"
+            f"{longest_context} tokens; if its RoPE can go further, raise max_position_embeddings "
+            "with hf_overrides"
         )
     if device.type != "cuda":
         sequences, tokens = 256, 512

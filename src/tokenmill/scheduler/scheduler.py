@@ -11,8 +11,6 @@ from tokenmill.scheduler.plan import Chunk, StepPlan
 from tokenmill.scheduler.pool import PagePool
 from tokenmill.scheduler.sequence import NO_ROW, Sequence, SequenceSpec
 
-__all__ = ["NewToken", "Scheduler", "SchedulerStats", "longest_sequence"]
-
 _ANY_LENGTH = 2**31 - 1  # positions are 32-bit on the device
 
 
@@ -22,7 +20,7 @@ class NewToken(NamedTuple):
     index: int  # type: ignore[assignment]  # its place among the step's sampled tokens
     sequence_id: int
     token: int
-    finish_reason: str | None  # "stop" or "length", on the last token
+    finish_reason: str | None  # "stop" or "length" on the last token; "error" on no real token
     stop_token: int | None  # the stop id that ended the sequence; None for EOS
     num_cached: int  # prompt tokens reused from the prefix cache
 
@@ -124,14 +122,17 @@ class Scheduler:
         for index, (sequence, token) in enumerate(zip(sampled, tokens, strict=True)):
             if sequence.finished:  # it stopped or was aborted after this step was planned
                 continue
-            sequence.tokens.append(token)
             reason = stop_token = None
-            if token in sequence.stop_ids:
-                reason = "stop"
-                stop_token = None if token in sequence.spec.eos_ids else token
-                self._finish(sequence)
-            elif len(sequence.tokens) == sequence.max_length:
-                reason = "length"
+            if token < 0:  # the logits held no number
+                reason = "error"
+            else:
+                sequence.tokens.append(token)
+                if token in sequence.stop_ids:
+                    reason = "stop"
+                    stop_token = None if token in sequence.spec.eos_ids else token
+                elif len(sequence.tokens) == sequence.max_length:
+                    reason = "length"
+            if reason:
                 self._finish(sequence)
             new_tokens.append(
                 NewToken(index, sequence.spec.id, token, reason, stop_token, sequence.num_cached)

@@ -15,11 +15,16 @@ class Tokenizer:
 
     def __init__(self, folder: Path, *, trust_remote_code: bool) -> None:
         self.hf: Any = _load(Path(folder), trust_remote_code)
-        self.size: int = max(self.hf.get_vocab().values()) + 1  # len() falls short if ids skip
+        vocabulary = self.hf.get_vocab().values()
+        self.size: int = max(vocabulary, default=0) + 1  # len() falls short if ids skip
         self.eos_token_id: int | None = self.hf.eos_token_id
         added = self.hf.added_tokens_decoder
         self._special_ids = {token for token in added if added[token].special}
         self._special_ids.update(self.hf.all_special_ids)
+        if self._special_ids.union(added).issuperset(vocabulary):  # transformers made an empty one
+            raise ModelError(
+                f"the tokenizer in {folder} has no vocabulary: tokenizer.json seems to be missing"
+            )
         # Decoding through transformers costs several times what the Rust tokenizer itself does.
         self._backend = getattr(self.hf, "backend_tokenizer", None)
         bos = self.hf.bos_token_id

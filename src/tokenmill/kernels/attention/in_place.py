@@ -21,12 +21,12 @@ class InPlaceLookup:
         self._slots = slots[entries]
         self._row_starts = F.pad(entries.sum(dim=1).cumsum(dim=0), (1, 0))
         self._cells = entries.flatten().nonzero()[:, 0]
-        self._scores = torch.full(slots.shape, -torch.inf)
+        self._scores = slots.new_full(slots.shape, -torch.inf, dtype=torch.float32)
         with warnings.catch_warnings(action="ignore"):  # torch calls this layout beta
             self._pattern = torch.sparse_csr_tensor(
                 self._row_starts,
                 self._slots,
-                torch.zeros(len(self._slots)),
+                self._scores.new_zeros(len(self._slots)),
                 size=(len(slots), num_slots),
                 check_invariants=False,
             )

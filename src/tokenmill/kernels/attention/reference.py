@@ -67,7 +67,7 @@ def _plan(kv: PagedKV, places: TokenPlaces, group: int) -> list[tuple[Tensor, At
             lookup = InPlaceLookup(slots, visible[:, 0], group, kv.keys.shape[:3].numel())
             plan.append((tokens.flatten(), partial(_attend_in_place, lookup)))
         else:
-            mask = torch.where(visible[:, None], 0.0, -torch.inf)
+            mask = visible[:, None].float().log()  # 0 or minus infinity
             plan.append((tokens.flatten(), partial(_attend_gathered, slots, mask)))
     return plan
 

@@ -43,8 +43,10 @@ class AttentionPlanner:
         self.tile_tokens = self.tile_rows // group
         self.extra_items = cdiv(PROGRAMS_PER_PROCESSOR * hardware(device).processors, kv_heads)
         split_items = 2 * self.extra_items  # a split decode has at most twice its extra items
-        self._partials = torch.empty(split_items, heads, head_size, device=device)
-        self._partial_weights = torch.empty(split_items, heads, device=device)
+        self._partials = torch.empty(
+            split_items, heads, head_size, dtype=torch.float32, device=device
+        )
+        self._partial_weights = self._partials.new_empty(split_items, heads)
         self._arrivals = torch.zeros(split_items, kv_heads, dtype=torch.int32, device=device)
 
     def decode_capacity(self, decodes: int) -> int:
