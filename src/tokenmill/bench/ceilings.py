@@ -25,15 +25,19 @@ CPU_SECONDS = 0.25  # for each measurement; a CPU stops repeating after this
 
 def measure_ceilings(device: torch.device, formats: Iterable[str]) -> Ceilings:
     """Call while no engine holds the device's memory. `formats` are torch's names, or "fp8"."""
-    gc.collect()
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        torch.cuda.empty_cache()
+        _free_memory()
         ceilings = Ceilings(
             read=_read_rate(device),
             matmul={name: _matmul_rate(device, name) for name in sorted(set(formats))},
         )
-        torch.cuda.empty_cache()
+        _free_memory()
     return ceilings
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _read_rate(device: torch.device) -> float:
@@ -52,6 +56,7 @@ def _matmul_rate(device: torch.device, number_format: str) -> float:
         # No FP8 units: the operands are widened first.
         return max(_matmul_rate(device, wider) for wider in ("bfloat16", "float32"))
     if device.type == "cuda":
+        _free_memory()  # or cuBLAS's lasting workspace pins a large freed block
         size = GPU_MATMUL_SIZE
     else:
         size = 1024 if torch.get_num_threads() <= 8 else 2048
@@ -82,7 +87,6 @@ def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def _gpu_seconds(work: Callable[[], object]) -> list[float]:
-    torch.cuda.empty_cache()  # or cuBLAS's lasting workspace pins a large freed block
     events = [torch.cuda.Event(enable_timing=True) for _ in range(REPEATS + 1)]
     for event in events:  # the first run, which compiles, comes before the first event
         work()

@@ -54,6 +54,14 @@ def check_fits_in_ram(weight_bytes: int) -> None:
         )
 
 
+def keep_freed_ram() -> None:
+    """Spare each step on a CPU the page faults of its temporaries.
+
+    glibc hands freed blocks back to the system unless it has seen a larger one, up to 32 MiB.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8)
+
+
 def held_bytes() -> int:
     """What torch holds on the current GPU once it has given back all that it can."""
     torch.cuda.synchronize()

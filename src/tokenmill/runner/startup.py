@@ -42,6 +42,7 @@ def start_runner(
     wanted = _wanted_capacity(settings, factory.longest_context, device)
     if device.type != "cuda":
         memory.check_fits_in_ram(factory.least_weight_bytes(dtype))
+        memory.keep_freed_ram()
         with sparing_openmp():  # steps will run in another thread
             model = factory.build(device, dtype)
             timer.mark("weights")
