@@ -15,6 +15,7 @@ from tokenmill.errors import SettingsError
 from tokenmill.models.cost import ModelCost, format_name
 from tokenmill.models.factory import NativeFactory
 from tokenmill.runner.device import check_formats, check_machine, choose_dtype, device_name
+from tokenmill.runner.memory import is_out_of_memory
 from tokenmill.runner.results import PendingResult, PromptLogprobs, TokenLogprobs
 from tokenmill.runner.startup import start_runner
 from tokenmill.runner.timing import PhaseTimer
@@ -56,10 +57,7 @@ class Engine:
                     factory, settings, device, dtype, vocab_size, timer or PhaseTimer()
                 )
         except RuntimeError as error:
-            # The CPU's allocator has no error type of its own.
-            if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(
-                error
-            ):
+            if not is_out_of_memory(error):
                 raise
             raise SettingsError(
                 f"the model does not fit in the free memory of {device_name(device)}: use FP8, or "

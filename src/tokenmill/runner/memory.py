@@ -62,6 +62,11 @@ def keep_freed_ram() -> None:
     torch.empty(31 << 20, dtype=torch.uint8)
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """The CPU's allocator has no error type of its own."""
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 def held_bytes() -> int:
     """What torch holds on the current GPU once it has given back all that it can."""
     torch.cuda.synchronize()
