@@ -13,8 +13,6 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from tokenmill.checkpoint.json_files import read_json
 from tokenmill.errors import ModelError
 
-__all__ = ["load_config", "read_json"]
-
 logger = logging.getLogger(__name__)
 
 _ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters"}

@@ -231,10 +231,3 @@ class LogitBias(Table):
             clamped = min(max(bias, -100), 100) if _is_number(bias) else math.nan
             biases[TOKEN_ID.check(token)] = Number(-100, 100).check(clamped)
         return biases
-
-
-class Anything(Kind):
-    expected = "anything"
-
-    def check(self, value: Any) -> Any:
-        return value

@@ -14,6 +14,7 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 128
+MAX_EOS_IDS = 32  # of a model; the sampler has room to mask this many under min_tokens
 
 # The parameters that a checkpoint may set, with the value that leaves the logits alone.
 NEUTRAL: Mapping[str, float] = {

@@ -6,7 +6,7 @@ from pathlib import Path
 from tokenmill.checkpoint.config import load_config
 from tokenmill.checkpoint.generation import GenerationConfig, load_generation_config
 from tokenmill.checkpoint.hub import locate
-from tokenmill.config.sampling import SamplingParams
+from tokenmill.config.sampling import MAX_EOS_IDS, SamplingParams
 from tokenmill.config.settings import Settings
 from tokenmill.engine.core import Engine
 from tokenmill.engine.frontend import Frontend
@@ -17,8 +17,6 @@ from tokenmill.runner.timing import PhaseTimer
 from tokenmill.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
-
-MAX_EOS_IDS = 32
 
 
 def start(model: str, settings: Settings, timer: PhaseTimer) -> Frontend:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tokenmill.checkpoint.config import read_json
+from tokenmill.checkpoint.json_files import read_json
 from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError
 from tokenmill.quant.description import Quantization

@@ -4,7 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.config.sampling import MAX_LOGIT_BIAS, MAX_STOP_TOKEN_IDS, SamplingParams
+from tokenmill.config.sampling import (
+    MAX_EOS_IDS,
+    MAX_LOGIT_BIAS,
+    MAX_STOP_TOKEN_IDS,
+    SamplingParams,
+)
 from tokenmill.kernels.launch import cdiv
 from tokenmill.kernels.penalties import (
     MAX_COUNT,
@@ -18,7 +23,6 @@ from tokenmill.kernels.sampling import SamplingState, sample_tokens
 from tokenmill.runner.transfer import upload
 from tokenmill.scheduler.sequence import Sequence
 
-MAX_EOS_IDS = 32
 MAX_EDITS = MAX_LOGIT_BIAS + MAX_STOP_TOKEN_IDS + MAX_EOS_IDS
 MIN_TEMPERATURE = 1e-5  # anything colder is greedy
 MIN_TOP_P = 1e-30  # keeps a tiny top_p from rounding to zero in float32

@@ -6,8 +6,8 @@ import time
 class PhaseTimer:
     """Each phase begins where the last one ended, so they add up to the wall time."""
 
-    def __init__(self, start: float | None = None) -> None:
-        self._last = time.perf_counter() if start is None else start
+    def __init__(self) -> None:
+        self._last = time.perf_counter()
         self.phases: dict[str, float] = {}
 
     def mark(self, phase: str) -> None:

@@ -1,6 +1,6 @@
 """A model's tokenizer, reduced to what the engine needs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,25 +53,10 @@ class Tokenizer:
         return encoded
 
     def encode_chat(
-        self,
-        messages: Sequence[Message],
-        *,
-        chat_template: str | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        tools: Sequence[Any] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        self, messages: Sequence[Message], **template_options: Any
     ) -> tuple[str, list[int]]:
         """The conversation as text and as ids. The template alone decides on special tokens."""
-        text = render_chat(
-            self.hf,
-            messages,
-            chat_template=chat_template,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            tools=tools,
-            chat_template_kwargs=chat_template_kwargs,
-        )
+        text = render_chat(self.hf, messages, **template_options)
         return text, self.encode(text, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
