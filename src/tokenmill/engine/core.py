@@ -1,36 +1,34 @@
 """The step loop's body: tokens in, tokens out."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedConfig
 
 from tokenmill.config.settings import Settings
 from tokenmill.engine.info import EngineInfo
+from tokenmill.engine.report import StepReport
 from tokenmill.errors import SettingsError
 from tokenmill.models.cost import ModelCost, format_name
 from tokenmill.models.factory import NativeFactory
 from tokenmill.runner.device import check_formats, check_machine, choose_dtype, device_name
 from tokenmill.runner.memory import is_out_of_memory
-from tokenmill.runner.results import PendingResult, PromptLogprobs, TokenLogprobs
+from tokenmill.runner.results import PendingResult
 from tokenmill.runner.startup import start_runner
 from tokenmill.runner.timing import PhaseTimer
 from tokenmill.scheduler.plan import StepPlan
-from tokenmill.scheduler.scheduler import NewToken, Scheduler, SchedulerStats
+from tokenmill.scheduler.scheduler import Scheduler, SchedulerStats
 from tokenmill.scheduler.sequence import SequenceSpec
 
+if TYPE_CHECKING:
+    from tokenmill.text.grammar import Grammars
+
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class StepReport:
-    tokens: list[NewToken]
-    logprobs: TokenLogprobs | None  # its rows go by `NewToken.index`
-    prompt_logprobs: list[PromptLogprobs]  # after a preemption, a position can come again
 
 
 class Engine:
@@ -43,6 +41,7 @@ class Engine:
         settings: Settings,
         *,
         vocab_size: int | None = None,
+        grammars: "Grammars | None" = None,
         timer: PhaseTimer | None = None,
     ) -> None:
         self._device = device = check_machine(settings)
@@ -103,18 +102,19 @@ class Engine:
 
     def step(self) -> StepReport:
         """Launch the next step, then read the one before it, so that the device never idles."""
-        launched = None
+        launched, admitted, now = None, [], time.monotonic()
         if (plan := self._scheduler.plan()) is not None:
+            admitted = [s.spec.id for s in plan.admitted if not s.most_computed]
             with self._on_device():
                 launched = plan, self._runner.launch(plan)
         if self._overlap:
             launched, self._in_flight = self._in_flight, launched
         if launched is None:
-            return StepReport([], None, [])
+            return StepReport([], None, [], admitted, now)
         plan, pending = launched
         result = pending.wait()
         tokens = self._scheduler.commit(plan, result.tokens)
-        return StepReport(tokens, result.logprobs, result.prompt_logprobs)
+        return StepReport(tokens, result.logprobs, result.prompt_logprobs, admitted, now)
 
     def reset_prefix_cache(self) -> None:
         self._scheduler.reset_prefix_cache()

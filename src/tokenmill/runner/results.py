@@ -1,28 +1,13 @@
 """What a step yields, and its way back to the host."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenmill.runner.scores import PromptLogprobs, TokenLogprobs
+
 DeviceLogprobs = tuple[Tensor, ...]  # ids, values and ranks
-
-
-class TokenLogprobs(NamedTuple):
-    """Column 0 is the actual token, and the likeliest ones follow."""
-
-    ids: NDArray[np.int32]  # [positions, 1 + k]
-    values: NDArray[np.float32]  # [positions, 1 + k]
-    ranks: NDArray[np.int32]  # [positions]: of the actual token, from 1
-
-
-class PromptLogprobs(NamedTuple):
-    sequence_id: int
-    first_position: int  # row i scores prompt[first_position + i]
-    logprobs: TokenLogprobs
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tokenmill.config.sampling import SamplingParams
+from tokenmill.text.constraint import Constraint
 
 NO_ROW = -1
 
@@ -16,7 +17,10 @@ class SequenceSpec:
     params: SamplingParams  # with the model's defaults filled in
     max_tokens: int  # at least 1, and the prompt plus this fits the context
     seed: int  # 0 <= seed < 2**63
-    eos_ids: frozenset[int]  # empty under ignore_eos
+    eos_ids: frozenset[int]  # empty under ignore_eos, unless there is a grammar
+    priority: int = 0  # the lower, the more urgent
+    cache_salt: bytes = b""  # only sequences with the same salt share cached prefixes
+    constraint: Constraint | None = None
 
 
 class Sequence:
