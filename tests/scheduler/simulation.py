@@ -4,18 +4,25 @@ from collections import defaultdict, deque
 
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.scheduler.scheduler import Scheduler
-from tokenmill.scheduler.sequence import SequenceSpec
+from tokenmill.scheduler.sequence import NO_ROW, SequenceSpec
 
 VOCAB_SIZE = 11
+
+
+def rank(sequence):
+    return sequence.spec.priority, sequence.spec.id
 
 
 def attended(position, window):
     return range(0 if window is None else max(0, position - window + 1), position + 1)
 
 
-def cached_value(group, tokens, position):
-    """What a slot holds. As in a real model, it depends on every earlier token."""
-    return group, tuple(tokens[: position + 1])
+def cached_value(group, spec, tokens, position):
+    """What a slot holds. As in a real model, it depends on every earlier token.
+
+    It also bears the salt, so that reading another tenant's page is as wrong as any other.
+    """
+    return group, int.from_bytes(spec.cache_salt), tuple(tokens[: position + 1])
 
 
 def next_token(values, seed):
@@ -27,7 +34,7 @@ def plain_run(spec, windows):
     tokens = list(spec.prompt)
     for _ in range(spec.max_tokens):
         values = [
-            cached_value(group, tokens, position)
+            cached_value(group, spec, tokens, position)
             for group, window in enumerate(windows)
             for position in attended(len(tokens) - 1, window)
         ]
@@ -69,7 +76,7 @@ class Device:
         return sampled
 
     def pages_in_use(self, active_rows):
-        """The pages that running sequences have read in this step, or will read later."""
+        """The pages that running sequences will read later, or have read in these rows' steps."""
         pages = set()
         for row, sequence in self.sequences.items():
             if sequence.row == row:
@@ -114,12 +121,15 @@ class Device:
         index, offset = divmod(position, self.page_size)
         return self.tables[row][group, index], offset
 
+    def _value(self, row, group, position):
+        return cached_value(group, self.sequences[row].spec, self.tokens[row], position)
+
     def _store(self, row, span):
         for group in range(len(self.windows)):
             for position in span:
                 page, offset = self._slot(row, group, position)
                 assert self.writers[page] == row and offset not in self.pages[page]
-                self.pages[page][offset] = cached_value(group, self.tokens[row], position)
+                self.pages[page][offset] = self._value(row, group, position)
 
     def _attend(self, row, query):
         values = []
@@ -127,7 +137,7 @@ class Device:
             for position in attended(query, window):
                 page, offset = self._slot(row, group, position)
                 values.append(self.pages[page].get(offset))
-                assert values[-1] == cached_value(group, self.tokens[row], position)
+                assert values[-1] == self._value(row, group, position)
         return values
 
 
@@ -164,7 +174,7 @@ class Simulation:
         self.plans = []
         self._in_flight = deque()
 
-    def add(self, prompt, max_tokens=1, *, seed=0, eos_ids=(), **params):
+    def add(self, prompt, max_tokens=1, *, seed=0, eos_ids=(), priority=0, salt=b"", **params):
         spec = SequenceSpec(
             id=len(self.specs),
             prompt=list(prompt),
@@ -172,6 +182,8 @@ class Simulation:
             max_tokens=max_tokens,
             seed=seed,
             eos_ids=frozenset(eos_ids),
+            priority=priority,
+            cache_salt=salt,
         )
         self.scheduler.add(spec)
         self.specs.append(spec)
@@ -182,13 +194,23 @@ class Simulation:
         self.aborted.add(sequence_id)
 
     def launch(self):
+        running = [s for row, s in self.device.sequences.items() if s.row == row]
         plan = self.scheduler.plan()
+        self._check_victims(running)
         if plan is None:
             assert self._in_flight or not self.scheduler.has_work, "stuck"
             return None
         self.plans.append(plan)
         self._in_flight.append((plan, self.device.run(plan)))
         self._check_plan(plan)
+        return plan
+
+    def run_out_of_memory(self):
+        """As the engine does when the device refuses a step."""
+        plan = self.scheduler.plan()
+        self.collect()
+        if plan is not None:
+            self.scheduler.undo(plan)
         return plan
 
     def collect(self, keep=0):
@@ -224,16 +246,36 @@ class Simulation:
     def tokens(self, sequence_id):
         return [new.token for new in self.outputs[sequence_id]]
 
+    def _check_victims(self, ran):
+        """Those that were preempted, and have more to compute, stood behind all that go on."""
+        kept = [rank(s) for s in ran if s.row != NO_ROW]
+        lost = [rank(s) for s in ran if s.row == NO_ROW and len(s.tokens) + 1 < s.max_length]
+        assert not kept or not lost or max(kept) < min(lost)
+
     def _check_plan(self, plan):
-        size = len(plan.decodes) + sum(chunk.stop - chunk.start for chunk in plan.chunks)
-        assert size <= self.max_num_batched_tokens
-        ids = [s.spec.id for s in plan.decodes] + [c.sequence.spec.id for c in plan.chunks]
-        assert ids == sorted(ids), "someone was overtaken"
+        assert plan.num_tokens <= self.scheduler.step_tokens <= self.max_num_batched_tokens
+        chunks = [chunk.sequence for chunk in plan.chunks]
+        assert chunks == sorted(chunks, key=rank)
+        served = sorted(plan.decodes + chunks, key=lambda s: s.spec.priority)
+        assert served == sorted(served, key=rank), "someone was overtaken by an equal"
+        if plan.admitted:
+            self._check_nobody_waits_before(max(map(rank, plan.admitted)))
         rows = {*plan.decode_rows, *(chunk.sequence.row for chunk in plan.chunks)}
         assert rows <= set(range(self.max_num_seqs))
         in_use = self.device.pages_in_use(rows)
         assert in_use <= set(range(self.num_pages))
-        assert self.scheduler.stats().free_pages == self.num_pages - len(in_use)
+        # A prefill that is paused keeps the pages of its last step until its next one.
+        may_pause = len({spec.priority for spec in self.specs}) > 1
+        held = self.device.pages_in_use(self.device.sequences) if may_pause else in_use
+        assert len(in_use) <= self.num_pages - self.scheduler.stats().free_pages <= len(held)
+
+    def _check_nobody_waits_before(self, admitted):
+        started = {s.spec.id: s for plan in self.plans for s in plan.admitted}
+        for spec in self.specs:
+            if (spec.priority, spec.id) < admitted and spec.id not in self.aborted:
+                sequence = started[spec.id]
+                is_ending = sequence.finished or len(sequence.tokens) + 1 == sequence.max_length
+                assert sequence.row != NO_ROW or is_ending
 
     def _check_output(self, spec):
         expected, reason = plain_run(spec, self.device.windows)

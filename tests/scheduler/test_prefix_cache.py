@@ -1,5 +1,8 @@
 """Prefix reuse and eviction, on pages of four tokens."""
 
+from array import array
+from hashlib import sha256
+
 import pytest
 
 from tests.scheduler.simulation import Simulation
@@ -116,3 +119,21 @@ def test_nothing_is_reused_after_a_reset_or_when_disabled():
 
     sim = Simulation(enable_prefix_caching=False)
     assert [sim.reused(A + B + TAIL) for _ in range(2)] == [0, 0]
+
+
+def test_only_equal_salts_share_pages():
+    sim = Simulation()
+    salts = [b"", b"one", b"two", b"one", b"", b"two", bytes(32)]
+
+    assert [sim.reused(A + B + TAIL, salt=salt) for salt in salts] == [0, 0, 0, 8, 8, 8, 0]
+
+
+@pytest.mark.parametrize(
+    "start", [bytes(32), sha256().digest(), sha256(sha256().digest()).digest()]
+)
+def test_a_salt_cannot_stand_in_for_the_first_page_of_a_chain(start):
+    sim = Simulation()
+    sim.reused(A + B + TAIL)
+    link = start + array("I", A).tobytes()
+
+    assert [sim.reused(B + TAIL, salt=salt) for salt in (link, sha256(link).digest())] == [0, 0]

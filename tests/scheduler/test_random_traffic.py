@@ -17,7 +17,7 @@ shapes = st.fixed_dictionaries(
 )
 
 
-def add_request(simulation, rng, max_length):
+def add_request(simulation, rng, max_length, priorities):
     """Often continues or varies an earlier sequence, as chats and shared system prompts do."""
     prompt = []
     if simulation.specs and rng.random() < 0.7:
@@ -34,11 +34,13 @@ def add_request(simulation, rng, max_length):
             eos_ids=rng.choice([(), (), [rng.randrange(VOCAB_SIZE)]]),
             stop_token_ids=rng.choice([(), (), (), [rng.randrange(VOCAB_SIZE)]]),
             prompt_logprobs=rng.choice([None, None, None, 0]),
+            priority=rng.choice(priorities),
+            salt=rng.choice([b"", b"", b"", b"a", b"b"]),
         )
 
 
 @settings(
-    max_examples=300,
+    max_examples=400,
     derandomize=True,
     deadline=None,
     database=None,
@@ -50,10 +52,11 @@ def add_request(simulation, rng, max_length):
     max_num_seqs=st.sampled_from([8, 3, 1]),
     caching=st.sampled_from([True, True, True, False]),
     overlap_share=st.sampled_from([1.0, 0.5, 0.0]),
+    priorities=st.sampled_from([[0], [0, 1], [-7, 0, 0, 3], range(100)]),
     rng=st.randoms(use_true_random=True),
 )
 def test_every_request_ends_right_and_no_page_leaks_or_is_shared_wrongly(
-    shape, pool_tokens, max_num_seqs, caching, overlap_share, rng
+    shape, pool_tokens, max_num_seqs, caching, overlap_share, priorities, rng
 ):
     num_pages = pool_tokens // shape["page_size"] * len(shape["windows"])
     max_length = longest_sequence(num_pages, limit=MAX_LENGTH, **shape)
@@ -63,7 +66,7 @@ def test_every_request_ends_right_and_no_page_leaks_or_is_shared_wrongly(
 
     def disturb():
         if rng.random() < 0.1:
-            add_request(simulation, rng, max_length)
+            add_request(simulation, rng, max_length, priorities)
         if rng.random() < 0.03 and simulation.specs:
             simulation.abort(rng.choice(simulation.specs).id)
         if rng.random() < 0.005:
@@ -71,6 +74,8 @@ def test_every_request_ends_right_and_no_page_leaks_or_is_shared_wrongly(
 
     for _ in range(60):
         disturb()
+        if rng.random() < 0.01:
+            simulation.run_out_of_memory()
         simulation.overlap = rng.random() < overlap_share
         plan = simulation.launch()
         disturb()

@@ -1,7 +1,10 @@
 """Each sequence's page tables: growth, sliding windows and prefix reuse."""
 
 from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
+from itertools import chain
 
 from tokenmill.scheduler.geometry import Windows, count_pages, first_visible_page, peak_pages
 from tokenmill.scheduler.pool import PagePool
@@ -48,6 +51,21 @@ class Pager:
             peak = peak_pages(length, self._page_size, window, self._max_chunk)
             total += min(new + revived, peak)
         return total
+
+    def gains(
+        self, sequence: Sequence, prefix_pages: int, others: Iterable[Sequence]
+    ) -> Iterator[tuple[Sequence, int]]:
+        """If `others` left one after another: how many free pages each would win the sequence.
+
+        A shared page is won with its last holder, and a page of the sequence's own prefix never.
+        """
+        prefix = (self._cached_pages(sequence, g, prefix_pages) for g in range(len(self._windows)))
+        no_gain = {NO_PAGE, *chain.from_iterable(prefix)}
+        releases: Counter[int] = Counter()
+        for other in others:
+            pages = set().union(*other.page_tables) - no_gain
+            releases.update(pages)
+            yield other, sum(releases[page] == self._pool.count_holders(page) for page in pages)
 
     def attach(self, sequence: Sequence, prefix_pages: int, writes: list[int]) -> None:
         """Start the sequence's tables with the prefix that `find_prefix` has just found."""
@@ -139,8 +157,13 @@ class Pager:
     def _extend_digests(self, sequence: Sequence, num_pages: int) -> None:
         """Chain a cryptographic hash, so that nobody can forge a hit on another's pages."""
         digests, size = sequence.digests, self._page_size
-        digest = digests[-1] if digests else bytes(32)
+        digest = digests[-1] if digests else _first_digest(sequence.spec.cache_salt)
         for start in range(len(digests) * size, num_pages * size, size):
             page_bytes = array("I", sequence.tokens[start : start + size]).tobytes()
             digest = sha256(digest + page_bytes).digest()
             digests.append(digest)
+
+
+def _first_digest(salt: bytes) -> bytes:
+    """Hashed once, a salt made of a digest and a page would pass for a link of another chain."""
+    return sha256(sha256(salt).digest()).digest()

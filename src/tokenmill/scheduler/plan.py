@@ -31,3 +31,22 @@ class StepPlan:
     decode_rows: list[int] = field(default_factory=list)
     decode_lengths: list[int] = field(default_factory=list)  # the new position included
     chunks: list[Chunk] = field(default_factory=list)
+
+    @property
+    def sampled(self) -> list[Sequence]:
+        return self.decodes + [chunk.sequence for chunk in self.chunks if chunk.samples]
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.decodes) + sum(chunk.stop - chunk.start for chunk in self.chunks)
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """While planning: take out the decode and the pages of one that is being preempted."""
+        if sequence in self.decodes:
+            index = self.decodes.index(sequence)
+            del self.decodes[index], self.decode_rows[index], self.decode_lengths[index]
+            sequence.num_computed -= 1
+        rows = self.page_writes[1::4]
+        while sequence.row in rows:
+            index = rows.index(sequence.row)
+            del rows[index], self.page_writes[4 * index : 4 * index + 4]

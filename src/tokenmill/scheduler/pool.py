@@ -28,6 +28,9 @@ class PagePool:
         """How many of these published pages count as free."""
         return sum(page in self._idle for page in pages)
 
+    def count_holders(self, page: int) -> int:
+        return self._holders[page]
+
     def allocate(self) -> int:
         """Take a free page to write to."""
         if not self._blank:

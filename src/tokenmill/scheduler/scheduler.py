@@ -1,11 +1,12 @@
 """Continuous batching: which sequences take part in the next step, and with how many tokens."""
 
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenmill.errors import RequestError
+from tokenmill.scheduler.budget import StepBudget
 from tokenmill.scheduler.geometry import Windows, longest_sequence
+from tokenmill.scheduler.line import Line
 from tokenmill.scheduler.paging import Pager
 from tokenmill.scheduler.plan import Chunk, StepPlan
 from tokenmill.scheduler.pool import PagePool
@@ -39,12 +40,12 @@ class SchedulerStats:
 
 
 class Scheduler:
-    """Plans steps first come, first served, up to one step ahead of the sampled tokens.
+    """Plans steps by priority and then by arrival, up to one step ahead of the sampled tokens.
 
-    Sequences stand in one line, oldest first: those that decode, at most one that is part way
-    through its prefill, then those that wait. A step's tokens are dealt from the front of the
-    line, and pages are taken back from its end. So the oldest always advances, and everyone
-    becomes the oldest in time.
+    Sequences of one priority stand oldest first: those that decode, at most one that is part way
+    through its prefill, then those that wait. Every decode gets its token, and the rest of a step
+    is dealt from the front of the line. Pages and rows are taken back from its end. So the first
+    in line always advances, and among equals everyone becomes the first in time.
 
     Steps run in order on the device, so a page or a row may go to a new owner while its old
     owner's last step is still in flight.
@@ -62,7 +63,7 @@ class Scheduler:
     ) -> None:
         self._num_pages = num_pages
         self._num_groups = len(windows)
-        self._step_tokens = max_num_batched_tokens
+        self._budget = StepBudget(max_num_batched_tokens)
         self._max_length = longest_sequence(
             num_pages, page_size, windows, max_num_batched_tokens, _ANY_LENGTH
         )
@@ -77,9 +78,10 @@ class Scheduler:
         self._free_rows = list(reversed(range(max_num_seqs)))
 
         self._unfinished: dict[int, Sequence] = {}
+        self._waiting = Line()
+        self._running = Line()  # those with a row; each is also in one of the next two
         self._decoding: dict[int, Sequence] = {}
-        self._prefilling: Sequence | None = None
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._prefilling: list[Sequence] = []  # each has paused the less urgent one before it
 
         self._preemptions = 0
         self._prompt_tokens_queried = 0
@@ -90,15 +92,21 @@ class Scheduler:
         """Whether any sequence still lacks its last token."""
         return bool(self._unfinished)
 
+    @property
+    def step_tokens(self) -> int:
+        """The most that the next step may have."""
+        return self._budget.tokens
+
     def add(self, spec: SequenceSpec) -> None:
-        """Put a sequence at the end of the line."""
+        """Put a sequence behind all that are at least as urgent."""
         sequence = Sequence(spec)
         if sequence.max_length > self._max_length:
             raise RequestError(
                 f"a prompt of {len(spec.prompt)} tokens plus {spec.max_tokens} to generate does "
                 f"not fit the KV cache, which holds a sequence of at most {self._max_length} tokens"
             )
-        self._unfinished[spec.id] = self._waiting[spec.id] = sequence
+        self._unfinished[spec.id] = sequence
+        self._waiting.add(sequence)
 
     def abort(self, sequence_id: int) -> None:
         """Drop a sequence, and any token of it in flight. An unknown id is ignored."""
@@ -108,7 +116,7 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         """The next step, or None if there is nothing to launch now.
 
-        At most one earlier plan may be uncommitted. Every plan must be run.
+        At most one earlier plan may be uncommitted. Every plan must be run, or undone.
         """
         plan = StepPlan()
         self._plan_decodes(plan)
@@ -117,9 +125,9 @@ class Scheduler:
 
     def commit(self, plan: StepPlan, tokens: list[int]) -> list[NewToken]:
         """Take the tokens that the oldest uncommitted plan has sampled."""
-        sampled = plan.decodes + [chunk.sequence for chunk in plan.chunks if chunk.samples]
+        self._budget.note_success()
         new_tokens = []
-        for index, (sequence, token) in enumerate(zip(sampled, tokens, strict=True)):
+        for index, (sequence, token) in enumerate(zip(plan.sampled, tokens, strict=True)):
             if sequence.finished:  # it stopped or was aborted after this step was planned
                 continue
             reason = stop_token = None
@@ -139,6 +147,25 @@ class Scheduler:
             )
         return new_tokens
 
+    def undo(self, plan: StepPlan) -> None:
+        """Take back the only uncommitted plan, which ran out of memory, and halve the next steps.
+
+        Nobody knows which of its pages and rows were written, so every sequence starts over.
+        """
+        self._budget.note_failure(plan.num_tokens)
+        for sequence in plan.decodes:
+            sequence.num_computed -= 1
+        for chunk in plan.chunks:
+            chunk.sequence.num_computed = chunk.start
+        for sequence in plan.admitted:
+            if not sequence.most_computed:  # its first admission is yet to come after all
+                self._prompt_tokens_queried -= len(sequence.tokens)
+                self._prompt_tokens_hit -= sequence.num_cached
+                sequence.num_computed = 0
+        while self._running:
+            self._preempt(self._running.last())
+        self.reset_prefix_cache()
+
     def reset_prefix_cache(self) -> None:
         """Forget every cached prefix. Running sequences keep their pages."""
         self._pool.unpublish_all()
@@ -157,7 +184,7 @@ class Scheduler:
     def _plan_decodes(self, plan: StepPlan) -> None:
         """Give every decoding sequence one position.
 
-        They always fit the step, since each of them had a token of the previous one.
+        They always fit the step, since no more sequences run than a step has tokens.
         """
         due = [s for s in self._decoding.values() if s.num_computed >= s.next_upkeep]
         for sequence in due:
@@ -165,7 +192,7 @@ class Scheduler:
                 self._vacate(sequence)
         for sequence in due:
             while sequence.row != NO_ROW and not self._try_reserve(sequence, 1, plan):
-                self._preempt_newest()
+                self._preempt_last(plan)
 
         plan.decodes = list(self._decoding.values())
         for sequence in plan.decodes:
@@ -175,36 +202,46 @@ class Scheduler:
 
     def _plan_chunks(self, plan: StepPlan) -> None:
         """Spend the rest of the step on prompts, and on recomputing preempted sequences."""
-        budget = self._step_tokens - len(plan.decodes)
-        while budget and (sequence := self._prefilling or self._admit_next(plan)):
+        spent = 0
+        # Even a step that the decodes fill is open to a sequence that may displace one of them.
+        while spent == 0 or spent + len(plan.decodes) < self._budget.tokens:
+            self._admit_first(plan)
+            if not self._prefilling:
+                return
+            sequence = self._prefilling[-1]
             start = sequence.num_computed
-            size = min(len(sequence.tokens) - start, budget)
-            if not self._try_reserve(sequence, size, plan):
-                return  # the decodes ahead of it will end, or preempt it
+            size = min(len(sequence.tokens) - start, self.step_tokens - len(plan.decodes) - spent)
+            while not self._try_reserve(sequence, size, plan):
+                if self._running.last() is sequence:
+                    return  # the decodes ahead of it will end, or preempt it
+                self._preempt_last(plan)
             sequence.num_computed += size
             # A layer writes before it attends, so even this step's later chunks can share these.
             self._pager.publish(sequence)
             samples = sequence.num_computed == len(sequence.tokens)
             plan.chunks.append(Chunk(sequence, start, start + size, samples))
-            budget -= size
-            if samples:
-                self._decoding[sequence.spec.id] = sequence
-                self._prefilling = None
+            if not samples:
+                return
+            self._decoding[sequence.spec.id] = self._prefilling.pop()
+            spent += size
 
-    def _admit_next(self, plan: StepPlan) -> Sequence | None:
-        """Start the prefill of the first waiting sequence, if all its known tokens will fit."""
-        if not self._waiting or not self._free_rows:
-            return None
-        sequence = next(iter(self._waiting.values()))
+    def _admit_first(self, plan: StepPlan) -> None:
+        """Start the prefill of the first waiting sequence, if it is its turn and there is room."""
+        if not self._waiting:
+            return
+        sequence = self._waiting.first()
+        if self._prefilling and self._prefilling[-1].spec.priority <= sequence.spec.priority:
+            return
+        if plan.chunks and plan.chunks[-1].sequence.spec.priority > sequence.spec.priority:
+            return  # it has missed its turn in this step, and a chunk cannot be withdrawn
         if sequence.most_computed == len(sequence.tokens):  # preempted with a token in flight
-            return None
-        prefix_pages = self._pager.find_prefix(sequence, _skippable_tokens(sequence))
-        # Without room for the decodes to grow, they would preempt the newcomer at once.
-        headroom = len(self._decoding) * self._num_groups // 2
-        if self._pager.pages_to_prefill(sequence, prefix_pages) + headroom > self._pool.num_free:
-            return None
+            return
+        if (prefix_pages := self._make_room(sequence, plan)) is None:
+            return
 
-        self._prefilling = self._waiting.pop(sequence.spec.id)
+        self._waiting.discard(sequence)
+        self._running.add(sequence)
+        self._prefilling.append(sequence)
         sequence.row = self._free_rows.pop()
         self._pager.attach(sequence, prefix_pages, plan.page_writes)
         plan.admitted.append(sequence)
@@ -212,7 +249,34 @@ class Scheduler:
             sequence.num_cached = sequence.num_computed
             self._prompt_tokens_queried += len(sequence.tokens)
             self._prompt_tokens_hit += sequence.num_cached
-        return sequence
+
+    def _make_room(self, sequence: Sequence, plan: StepPlan) -> int | None:
+        """Find a row, and pages for all its known tokens. Returns how many of those are cached.
+
+        Less urgent sequences are preempted for that, but none is if even all would not be enough.
+        """
+        is_full = not self._free_rows or len(self._running) >= self._budget.tokens
+        if is_full and self._running.last().spec.priority <= sequence.spec.priority:
+            return None
+        prefix_pages = self._pager.find_prefix(sequence, _skippable_tokens(sequence))
+        spare = self._pool.num_free - self._pager.pages_to_prefill(sequence, prefix_pages)
+        decodes = len(self._decoding)
+        if not is_full and spare >= self._headroom(decodes):
+            return prefix_pages
+
+        others = self._pager.gains(sequence, prefix_pages, self._running.less_urgent_than(sequence))
+        for count, (other, gain) in enumerate(others, 1):
+            spare += gain
+            decodes -= other.spec.id in self._decoding
+            if spare >= self._headroom(decodes):
+                for _ in range(count):
+                    self._preempt_last(plan)
+                return prefix_pages
+        return None
+
+    def _headroom(self, decodes: int) -> int:
+        """Without pages for the decodes to grow into, they would preempt a newcomer at once."""
+        return decodes * self._num_groups // 2
 
     def _try_reserve(self, sequence: Sequence, num_tokens: int, plan: StepPlan) -> bool:
         stop = sequence.num_computed + num_tokens
@@ -221,27 +285,30 @@ class Scheduler:
         sequence.next_upkeep = min(self._pager.next_change(sequence), sequence.max_length - 1)
         return True
 
-    def _preempt_newest(self) -> None:
-        sequence = self._prefilling or next(reversed(self._decoding.values()))
+    def _preempt_last(self, plan: StepPlan) -> None:
+        sequence = self._running.last()
+        plan.withdraw(sequence)
+        self._preempt(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
         sequence.most_computed = max(sequence.most_computed, sequence.num_computed)
         self._vacate(sequence)
-        self._waiting[sequence.spec.id] = sequence
-        self._waiting.move_to_end(sequence.spec.id, last=False)
+        self._waiting.add(sequence, ahead_of_equals=True)
         self._preemptions += 1
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True
         del self._unfinished[sequence.spec.id]
-        self._waiting.pop(sequence.spec.id, None)
-        if sequence.row != NO_ROW:
+        if sequence.row == NO_ROW:
+            self._waiting.discard(sequence)
+        else:
             self._vacate(sequence)
 
     def _vacate(self, sequence: Sequence) -> None:
         """Take back a running sequence's row and pages."""
-        if sequence is self._prefilling:
-            self._prefilling = None
-        else:
-            del self._decoding[sequence.spec.id]
+        self._running.discard(sequence)
+        if self._decoding.pop(sequence.spec.id, None) is None:
+            self._prefilling.remove(sequence)
         self._pager.detach(sequence)
         self._free_rows.append(sequence.row)
         sequence.row = NO_ROW
