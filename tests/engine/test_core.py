@@ -1,5 +1,9 @@
 """The scheduler and the runner together."""
 
+import subprocess
+import sys
+import time
+
 import pytest
 import torch
 
@@ -27,6 +31,28 @@ def test_next_step_is_launched_before_the_last_is_read(folder):
         submit(engine, [1, 2, 3], 3)
         assert [len(engine.step().tokens) for _ in range(4)] == [0, 1, 1, 1]
         assert not engine.has_work
+
+
+def test_an_urgent_sequence_overtakes_and_each_is_admitted_once(folder, device):
+    prompts = random_prompts([20, 5])
+    with start_engine(folder, device, max_num_seqs=1) as engine:
+        (expected,) = generate(engine, prompts[:1], 6)
+        patient, before = submit(engine, prompts[0], 6, priority=1), time.monotonic()
+        reports = [engine.step() for _ in range(3)]
+        assert before <= reports[0].launch_time <= reports[1].launch_time <= time.monotonic()
+        urgent = submit(engine, prompts[1], 2)
+        while engine.has_work:
+            reports.append(engine.step())
+
+    assert [each for report in reports for each in report.admitted] == [patient, urgent]
+    tokens = [new for report in reports for new in report.tokens]
+    assert [new.sequence_id for new in tokens] == [patient] * 3 + [urgent] * 2 + [patient] * 3
+    assert [new.token for new in tokens if new.sequence_id == patient] == expected.tokens
+
+
+def test_a_report_can_be_read_without_torch():
+    code = "import sys, tokenmill.engine.report; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_seeded_draws_survive_company_and_preemption(folder, device):

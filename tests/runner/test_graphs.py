@@ -11,6 +11,7 @@ import torch
 from tests.support.engines import (
     assert_greedy_by_reference,
     drain,
+    forbid_waiting,
     generate,
     load_reference,
     random_prompts,
@@ -105,16 +106,7 @@ def test_after_ready_nothing_compiles_and_no_launch_waits(tmp_path, settings, mo
         monkeypatch.setattr(
             triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
         )
-        launch = engine._runner.launch
-
-        def launch_without_waiting(plan):
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                return launch(plan)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-
-        monkeypatch.setattr(engine._runner, "launch", launch_without_waiting)
+        forbid_waiting(engine, monkeypatch)
         for count in (1, 2, 9, 16, 17, 33, 65, 129, 513, 600):
             for options in ({"logprobs": None}, sampled, penalized):
                 generate(

@@ -18,10 +18,10 @@ SMALL = {"dtype": "float32", "max_num_seqs": 32, "max_num_batched_tokens": 128, 
 _ids = count()
 
 
-def start_engine(folder, device="cpu", *, vocab_size=None, **settings):
+def start_engine(folder, device="cpu", *, vocab_size=None, grammars=None, **settings):
     settings = Settings(device=device, **SMALL | settings)
     config = load_config(folder, overrides=settings.hf_overrides, trust_remote_code=False)
-    return closing(Engine(folder, config, settings, vocab_size=vocab_size))
+    return closing(Engine(folder, config, settings, vocab_size=vocab_size, grammars=grammars))
 
 
 @dataclass
@@ -30,12 +30,21 @@ class Answer:
     logprobs: list = field(default_factory=list)
     prompt_logprobs: dict = field(default_factory=dict)  # by position
     num_cached: int = 0
+    finish_reason: str | None = None
+    failure: str | None = None
 
 
-def submit(engine, prompt, max_tokens, **options):
+def submit(engine, prompt, max_tokens, *, eos_ids=(), priority=0, constraint=None, **options):
     params = SamplingParams(max_tokens=max_tokens, **{"temperature": 0, "logprobs": 0} | options)
     spec = SequenceSpec(
-        next(_ids), prompt, params.inherit({}), max_tokens, params.seed or 0, frozenset()
+        next(_ids),
+        prompt,
+        params.inherit({}),
+        max_tokens,
+        params.seed or 0,
+        frozenset(eos_ids),
+        priority=priority,
+        constraint=constraint,
     )
     engine.add(spec)
     return spec.id
@@ -47,17 +56,38 @@ def drain(engine, ids):
         report = engine.step()
         for new in report.tokens:
             answer = answers[new.sequence_id]
+            assert answer.failure is None
             answer.tokens.append(new.token)
-            answer.num_cached = new.num_cached
+            answer.num_cached, answer.finish_reason = new.num_cached, new.finish_reason
             if report.logprobs is not None:
                 answer.logprobs.append(report.logprobs.values[new.index, 0].item())
         for sequence_id, first, scores in report.prompt_logprobs:
             answers[sequence_id].prompt_logprobs |= enumerate(scores.values[:, 0].tolist(), first)
+        for sequence_id, message in report.failures:
+            assert answers[sequence_id].failure is None
+            answers[sequence_id].failure = message
     return list(answers.values())
 
 
 def generate(engine, prompts, max_tokens, **options):
     return drain(engine, [submit(engine, prompt, max_tokens, **options) for prompt in prompts])
+
+
+def forbid_waiting(engine, monkeypatch):
+    """From now on, launching a step raises if it makes the host wait for the GPU."""
+
+    def without_waiting(function):
+        def checked(*args):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return function(*args)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        return checked
+
+    for name in ("forward", "sample"):
+        monkeypatch.setattr(engine._runner, name, without_waiting(getattr(engine._runner, name)))
 
 
 def generated_logits(engine, prompts, max_tokens):
@@ -70,10 +100,10 @@ def generated_logits(engine, prompts, max_tokens):
         sequence_in_row.update({each.row: each.spec.id for each in plan.admitted})
         return launch(plan)
 
-    def noting_sample(logits, device_rows, positions, host_rows):
+    def noting_sample(logits, device_rows, positions, host_rows, masks):
         for row, each in zip(host_rows, logits.clone(), strict=True):
             rows.setdefault(sequence_in_row[row], []).append(each)
-        return sample(logits, device_rows, positions, host_rows)
+        return sample(logits, device_rows, positions, host_rows, masks)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "launch", noting_launch)

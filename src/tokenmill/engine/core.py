@@ -4,14 +4,16 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedConfig
 
 from tokenmill.config.settings import Settings
+from tokenmill.engine.guide_maker import GuideMaker
 from tokenmill.engine.info import EngineInfo
+from tokenmill.engine.masks import Constrained, Failure, Masks, describe_fault
 from tokenmill.engine.report import StepReport
 from tokenmill.errors import SettingsError
 from tokenmill.models.cost import ModelCost, format_name
@@ -19,16 +21,17 @@ from tokenmill.models.factory import NativeFactory
 from tokenmill.runner.device import check_formats, check_machine, choose_dtype, device_name
 from tokenmill.runner.memory import is_out_of_memory
 from tokenmill.runner.results import PendingResult
+from tokenmill.runner.sampler import TokenMasks
 from tokenmill.runner.startup import start_runner
 from tokenmill.runner.timing import PhaseTimer
 from tokenmill.scheduler.plan import StepPlan
 from tokenmill.scheduler.scheduler import Scheduler, SchedulerStats
 from tokenmill.scheduler.sequence import SequenceSpec
-
-if TYPE_CHECKING:
-    from tokenmill.text.grammar import Grammars
+from tokenmill.text.grammar import Grammars
 
 logger = logging.getLogger(__name__)
+
+_GRAMMAR_WAIT_S = 0.003  # with nothing else to do; short, since new requests wait as long
 
 
 class Engine:
@@ -41,7 +44,7 @@ class Engine:
         settings: Settings,
         *,
         vocab_size: int | None = None,
-        grammars: "Grammars | None" = None,
+        grammars: Grammars | None = None,
         timer: PhaseTimer | None = None,
     ) -> None:
         self._device = device = check_machine(settings)
@@ -74,6 +77,9 @@ class Engine:
         )
         self._overlap = settings.async_scheduling
         self._in_flight: tuple[StepPlan, PendingResult] | None = None
+        self._guide_maker = GuideMaker(grammars, vocab_size)
+        self._masks = Masks(vocab_size)
+        self._failures: list[Failure] = []  # not yet reported
         self.info = EngineInfo(
             device=str(device),
             device_name=device_name(device),
@@ -91,43 +97,116 @@ class Engine:
         logger.info("%s", self.info)
 
     def add(self, spec: SequenceSpec) -> None:
-        self._scheduler.add(spec)
+        """A sequence with a constraint joins the line once that has been compiled."""
+        if spec.constraint is None:
+            self._scheduler.add(spec)
+        else:
+            self._guide_maker.order(spec)
 
     def abort(self, sequence_id: int) -> None:
+        self._guide_maker.cancel(sequence_id)
+        self._masks.forget(sequence_id)
         self._scheduler.abort(sequence_id)
 
     @property
     def has_work(self) -> bool:
-        return self._in_flight is not None or self._scheduler.has_work
+        return self._can_step or bool(self._guide_maker)
 
     def step(self) -> StepReport:
         """Launch the next step, then read the one before it, so that the device never idles."""
-        launched, admitted, now = None, [], time.monotonic()
-        if (plan := self._scheduler.plan()) is not None:
-            admitted = [s.spec.id for s in plan.admitted if not s.most_computed]
-            with self._on_device():
-                launched = plan, self._runner.launch(plan)
-        if self._overlap:
-            launched, self._in_flight = self._in_flight, launched
-        if launched is None:
-            return StepReport([], None, [], admitted, now)
-        plan, pending = launched
-        result = pending.wait()
-        tokens = self._scheduler.commit(plan, result.tokens)
-        return StepReport(tokens, result.logprobs, result.prompt_logprobs, admitted, now)
+        if self._guide_maker:
+            self._add_compiled()
+        launch_time = time.monotonic()
+        if (plan := self._scheduler.plan()) is None:
+            report = self._read_in_flight()
+        else:
+            report = self._run(plan)
+        failures, self._failures = self._failures, []
+        return replace(report, launch_time=launch_time, failures=failures)
 
     def reset_prefix_cache(self) -> None:
         self._scheduler.reset_prefix_cache()
 
     def stats(self) -> SchedulerStats:
-        return self._scheduler.stats()
+        stats = self._scheduler.stats()
+        return replace(stats, waiting=stats.waiting + len(self._guide_maker))
 
     def close(self) -> None:
-        """Give the device's memory back."""
+        """End the threads, and give the device's memory back."""
+        self._guide_maker.close()
+        self._masks.close()
         self._in_flight = None
         if self.__dict__.pop("_runner", None) is not None and self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
             torch.cuda.empty_cache()
+
+    @property
+    def _can_step(self) -> bool:
+        return self._in_flight is not None or self._scheduler.has_work
+
+    def _add_compiled(self) -> None:
+        timeout = 0 if self._can_step else _GRAMMAR_WAIT_S
+        for sequence_id, compiled in self._guide_maker.take_done(timeout):
+            try:
+                guide = compiled.result()
+                self._scheduler.add(guide.spec)
+            except BaseException as fault:
+                self._failures.append((sequence_id, describe_fault(fault)))
+            else:
+                self._masks.add(guide)
+
+    def _run(self, plan: StepPlan) -> StepReport:
+        admitted = [each.spec.id for each in plan.admitted if not each.most_computed]
+        constrained = self._masks.find_constrained(plan)
+        report = pending = None
+        try:
+            with self._on_device():
+                if constrained:
+                    # Masks depend on the tokens in flight. The forward pass hides the time of both.
+                    unsampled = self._runner.forward(plan)
+                    report = self._read_in_flight()
+                    pending = self._runner.sample(unsampled, self._compute_masks(constrained))
+                else:
+                    pending = self._runner.launch(plan)
+        except RuntimeError as error:
+            if not is_out_of_memory(error) or self._scheduler.step_tokens == 1:
+                raise
+        report = report or self._read_in_flight()
+        if pending is None:
+            self._retreat(plan)
+            return report
+        self._in_flight = plan, pending
+        if not self._overlap:
+            report = self._read_in_flight()
+        report.admitted.extend(admitted)
+        return report
+
+    def _read_in_flight(self) -> StepReport:
+        """The only place where the host waits for the device."""
+        if self._in_flight is None:
+            return StepReport([], None, [])
+        (plan, pending), self._in_flight = self._in_flight, None
+        result = pending.wait()
+        tokens = self._scheduler.commit(plan, result.tokens)
+        self._masks.forget_finished()
+        return StepReport(tokens, result.logprobs, result.prompt_logprobs)
+
+    def _compute_masks(self, constrained: Constrained) -> TokenMasks:
+        masks, failures = self._masks.compute(constrained)
+        for sequence_id, _ in failures:
+            self.abort(sequence_id)  # which discards the token that this step samples for it
+        self._failures += failures
+        return masks
+
+    def _retreat(self, plan: StepPlan) -> None:
+        self._scheduler.undo(plan)
+        logger.warning(
+            "A step of %d tokens ran out of memory. Running sequences are recomputed, in steps of "
+            "%d tokens at first. If this recurs, lower gpu_memory_utilization or "
+            "max_num_batched_tokens.",
+            plan.num_tokens,
+            self._scheduler.step_tokens,
+        )
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:

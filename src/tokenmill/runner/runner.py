@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from tokenmill.runner.graphs import StepGraphs, decode_shape, mixed_shape
 from tokenmill.runner.inputs import StepInputs, StepShape
 from tokenmill.runner.kv_cache import CacheLayout, KVCache
 from tokenmill.runner.results import DeviceLogprobs, PendingResult
-from tokenmill.runner.sampler import Sampler
+from tokenmill.runner.sampler import Sampler, TokenMasks
 from tokenmill.runner.transfer import upload
 from tokenmill.scheduler.plan import Chunk, StepPlan
 
@@ -30,6 +31,15 @@ class Capacity:
     max_num_batched_tokens: int
     max_model_len: int
     num_pages: int
+
+
+class Unsampled(NamedTuple):
+    """A step whose forward pass has been launched. It holds until the next one is."""
+
+    hidden: Tensor  # [n, hidden], for the n sequences that sample
+    places: TokenPlaces
+    host_rows: np.ndarray
+    prompt_logprobs: list[tuple[int, int, DeviceLogprobs]]
 
 
 class Runner:
@@ -48,6 +58,10 @@ class Runner:
         self._graphs = StepGraphs()
 
     def launch(self, plan: StepPlan) -> PendingResult:
+        return self.sample(self.forward(plan))
+
+    def forward(self, plan: StepPlan) -> Unsampled:
+        """Half of `launch`. The scheduler may commit an earlier plan before the other half."""
         self._sampler.admit(plan.admitted)
         self.cache.write_pages(plan.page_writes)
         exact = StepShape.of(plan)
@@ -69,8 +83,24 @@ class Runner:
             sampling = upload(np.r_[: len(plan.decodes), last_tokens], self.device)
         host_rows = plan.decode_rows + [c.sequence.row for c in plan.chunks if c.samples]
         places = TokenPlaces(places.rows[sampling], places.positions[sampling])
-        tokens, logprobs = self._sample(hidden[sampling], places, np.array(host_rows))
-        return PendingResult(tokens, logprobs, prompt_logprobs)
+        return Unsampled(hidden[sampling], places, np.array(host_rows), prompt_logprobs)
+
+    def sample(self, step: Unsampled, masks: TokenMasks | None = None) -> PendingResult:
+        hidden, places, host_rows, prompt_logprobs = step
+        if not len(host_rows):
+            return PendingResult(places.rows, None, prompt_logprobs)
+        count = self._sampler.num_logprobs(host_rows)
+        tokens, logprobs = [], []
+        for part in _slices(len(host_rows)):
+            logits = self.model.lm_head(hidden[part])
+            rows = places.rows[part], places.positions[part], host_rows[part]
+            tokens.append(self._sampler.sample(logits, *rows, masks and masks.within(part)))
+            if count is not None:
+                logprobs.append(top_logprobs(logits, tokens[-1].clamp_min(0), count))
+        sampled = torch.cat(tokens) if len(tokens) > 1 else tokens[0]
+        # A sequence that got -1 ends, but its next step may be launched before the host knows.
+        self._inputs.advance(places, sampled.clamp_min(0))
+        return PendingResult(sampled, _join(logprobs), prompt_logprobs)
 
     def warm_up(self) -> None:
         """Run steps of padding that launch every kernel and take the most memory a step can."""
@@ -95,24 +125,6 @@ class Runner:
         token_ids, places, work = self._inputs.complete(shape)
         batch = Batch(places, work, self.cache.layers)
         return self.model.forward(self.model.embed_tokens(token_ids), batch)
-
-    def _sample(
-        self, hidden: Tensor, places: TokenPlaces, host_rows: np.ndarray
-    ) -> tuple[Tensor, DeviceLogprobs | None]:
-        if not len(host_rows):
-            return places.rows, None
-        count = self._sampler.num_logprobs(host_rows)
-        tokens, logprobs = [], []
-        for part in _slices(len(host_rows)):
-            logits = self.model.lm_head(hidden[part])
-            rows, positions = places.rows[part], places.positions[part]
-            tokens.append(self._sampler.sample(logits, rows, positions, host_rows[part]))
-            if count is not None:
-                logprobs.append(top_logprobs(logits, tokens[-1].clamp_min(0), count))
-        sampled = torch.cat(tokens) if len(tokens) > 1 else tokens[0]
-        # A sequence that got -1 ends, but its next step may be launched before the host knows.
-        self._inputs.advance(places, sampled.clamp_min(0))
-        return sampled, _join(logprobs)
 
     def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> DeviceLogprobs | None:
         spec = chunk.sequence.spec

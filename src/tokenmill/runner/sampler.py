@@ -1,7 +1,10 @@
 """Each running sequence's sampling settings, kept on the device so that steps upload nothing."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill.config.sampling import (
@@ -11,6 +14,7 @@ from tokenmill.config.sampling import (
     SamplingParams,
 )
 from tokenmill.kernels.launch import cdiv
+from tokenmill.kernels.masking import mask_logits
 from tokenmill.kernels.penalties import (
     MAX_COUNT,
     ONLY_IN_PROMPT,
@@ -27,6 +31,20 @@ MAX_EDITS = MAX_LOGIT_BIAS + MAX_STOP_TOKEN_IDS + MAX_EOS_IDS
 MIN_TEMPERATURE = 1e-5  # anything colder is greedy
 MIN_TOP_P = 1e-30  # keeps a tiny top_p from rounding to zero in float32
 NO_LOGPROBS = -1
+
+
+class TokenMasks(NamedTuple):
+    """The tokens that some rows of logits are confined to, on the host."""
+
+    indices: NDArray[np.int32]  # [m]: of those rows, ascending
+    bits: NDArray[np.int32]  # [m, ceil(vocab_size / 32)]: token t is bit t % 32 of word t // 32
+
+    def within(self, part: slice) -> "TokenMasks | None":
+        """For `logits[part]`."""
+        start, stop = np.searchsorted(self.indices, (part.start, part.stop))
+        if start == stop:
+            return None
+        return TokenMasks(self.indices[start:stop] - part.start, self.bits[start:stop])
 
 
 class Sampler:
@@ -98,15 +116,25 @@ class Sampler:
             self._write_edits(edits)
 
     def sample(
-        self, logits: Tensor, rows: Tensor, positions: Tensor, host_rows: np.ndarray
+        self,
+        logits: Tensor,
+        rows: Tensor,
+        positions: Tensor,
+        host_rows: np.ndarray,
+        masks: TokenMasks | None = None,
     ) -> Tensor:
-        """[n, width] -> int32 [n], and count the tokens for the penalties. `logits` is unchanged.
+        """[n, width] -> int32 [n], and count the tokens for the penalties.
 
         `rows` and `positions` are contiguous int32 [n]: each sequence's row, and the position of
         the token that produced its logits. `host_rows` is the host's copy of `rows`.
+        `logits` is unchanged, except in masked rows that ask for no log-probabilities.
         """
         if self._is_adjusted[host_rows].any():
             logits = adjust_logits(logits, rows, positions, self._penalties, self._edits)
+        elif masks and self.num_logprobs(host_rows[masks.indices]) is not None:
+            logits = logits.clone()
+        if masks:
+            self._mask(logits, masks)
         tokens = sample_tokens(logits, rows, positions, self._state, self._vocab_size)
         if self._is_penalized[host_rows].any():
             count_tokens(tokens, rows, self._penalties)
@@ -122,14 +150,20 @@ class Sampler:
         rows = logits.new_full((len(logits),), self._spare_row, dtype=torch.int32)
         positions = torch.zeros_like(rows)
         adjusted = adjust_logits(logits, rows, positions, self._penalties, self._edits)
+        bits = np.full((len(logits), cdiv(self._vocab_size, 32)), -1, dtype=np.int32)
         for each in (logits, adjusted):
+            self._mask(each, TokenMasks(np.arange(len(logits), dtype=np.int32), bits))
             tokens = sample_tokens(each, rows, positions, self._state, self._vocab_size)
         count_tokens(tokens, rows, self._penalties)
+
+    def _mask(self, logits: Tensor, masks: TokenMasks) -> None:
+        mask_logits(logits, self._upload(masks.indices), self._upload(masks.bits))
 
     def _list_edits(self, sequence: Sequence) -> tuple[dict[int, float], int]:
         """Biases by token, led by the tokens that min_tokens masks, and how many those are."""
         params = sequence.spec.params
-        stops = sequence.stop_ids if params.min_tokens else ()
+        # A constraint's own masks see to min_tokens, as a stop token may be all that it allows.
+        stops = sequence.stop_ids if params.min_tokens and not sequence.spec.constraint else ()
         edits = {token: 0.0 for token in stops if token < self._vocab_size}
         num_stops = len(edits)
         if params.logit_bias:

@@ -1,0 +1,108 @@
+"""The masks of a step's constrained sequences. A fault in one of them is that sequence's alone."""
+
+import logging
+import os
+
+import numpy as np
+from llguidance import LLExecutor
+from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
+
+from tokenmill.engine.guide import Bits, Guide
+from tokenmill.errors import RequestError
+from tokenmill.kernels.launch import cdiv
+from tokenmill.runner.sampler import TokenMasks
+from tokenmill.scheduler.plan import StepPlan
+from tokenmill.scheduler.sequence import Sequence
+
+logger = logging.getLogger(__name__)
+
+Failure = tuple[int, str]  # a sequence id, and a message for the user
+Constrained = dict[int, Sequence]  # by their place among a step's sampled tokens
+
+_MOST_THREADS = 16
+_FEWEST_IN_PARALLEL = 4  # fewer masks take less time than waking the threads
+
+
+class Masks:
+    """Keeps the guide of each constrained sequence that the scheduler has."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._words = cdiv(vocab_size, 32)
+        self._guides: dict[int, Guide] = {}
+        self._started: dict[int, Sequence] = {}  # so that those still queued cost a step nothing
+        self._threads = _spare_cores()
+        self._executor: LLExecutor | None = None
+
+    def add(self, guide: Guide) -> None:
+        self._guides[guide.spec.id] = guide
+
+    def forget(self, sequence_id: int) -> None:
+        self._guides.pop(sequence_id, None)
+        self._started.pop(sequence_id, None)
+
+    def forget_finished(self) -> None:
+        for sequence in [each for each in self._started.values() if each.finished]:
+            self.forget(sequence.spec.id)
+
+    def find_constrained(self, plan: StepPlan) -> Constrained:
+        """Those that this plan samples. Every plan must come by here."""
+        if self._guides:
+            self._started.update((s.spec.id, s) for s in plan.admitted if s.spec.constraint)
+        if not self._started:
+            return {}
+        return {index: each for index, each in enumerate(plan.sampled) if each.spec.constraint}
+
+    def compute(self, constrained: Constrained) -> tuple[TokenMasks, list[Failure]]:
+        """Once all earlier tokens are committed. What a failed sequence samples is meaningless."""
+        sequences = {index: each for index, each in constrained.items() if not each.finished}
+        guides = [self._guides[each.spec.id] for each in sequences.values()]
+        bits = np.full((len(guides), self._words), -1, dtype=np.int32)
+        faults: dict[int, str] = {}
+        for guide, sequence in zip(guides, sequences.values(), strict=True):
+            try:
+                guide.follow(sequence.tokens)
+            except BaseException as fault:
+                faults[guide.spec.id] = describe_fault(fault)
+        sound = {row: each for row, each in enumerate(guides) if each.spec.id not in faults}
+        is_filled = self._fill_in_parallel(sound, bits)
+        for row, guide in sound.items():
+            try:
+                if guide.matcher and not is_filled:
+                    fill_next_token_bitmask(guide.matcher, bits, row)
+                guide.narrow(bits[row])
+            except BaseException as fault:
+                faults[guide.spec.id] = describe_fault(fault)
+        return TokenMasks(np.fromiter(sequences, np.int32), bits), list(faults.items())
+
+    def close(self) -> None:
+        self._executor = None  # which ends its threads
+        self._guides.clear()
+        self._started.clear()
+
+    def _fill_in_parallel(self, guides: dict[int, Guide], bits: Bits) -> bool:
+        """False if that is not worth it, or if it fails and the culprit remains to be found."""
+        matchers = [(each.matcher, row) for row, each in guides.items() if each.matcher]
+        if self._threads < 2 or len(matchers) < _FEWEST_IN_PARALLEL:
+            return False
+        try:
+            self._executor = self._executor or LLExecutor(self._threads)
+            fill_next_token_bitmask_par(self._executor, matchers, bits)
+        except BaseException as fault:
+            logger.debug("computing masks one by one: %s", describe_fault(fault))
+            return False
+        return True
+
+
+def describe_fault(fault: BaseException) -> str:
+    """A panic in llguidance is no `Exception`, so callers catch all; interrupts go on from here."""
+    if isinstance(fault, KeyboardInterrupt | SystemExit):
+        raise fault
+    if isinstance(fault, RequestError):
+        return str(fault)
+    return f"the constraint on the output failed: {type(fault).__name__}: {fault}"
+
+
+def _spare_cores() -> int:
+    """Half of this process's, as the front end and the compiling of grammars need some too."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min((cores or 1) // 2, _MOST_THREADS)
