@@ -27,6 +27,8 @@ LABELS = {
     "[TPOT] AVERAGE": "streaming_metrics.tpot_percentiles.average",
     "[GTPS] P99    ": "streaming_metrics.gen_tps_percentiles.p99",
 }
+# Not httpx, which transformers brings for the Hub.
+HTTP_AND_MESSAGING = {"aiohttp", "fastapi", "starlette", "uvicorn", "msgspec", "zmq"}
 GOOD_LINE = '{"input_ids": [1, 2, 3], "output_tokens": 2}\n'
 
 
@@ -116,12 +118,26 @@ def test_a_failed_run_leaves_reports_as_they_were(bench, tmp_path):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.json": "{}"}
 
 
-def test_help_imports_no_torch():
+def packages_imported_by(*arguments):
     script = (
-        "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules));"
-        "from tokenmill.cli.main import main; main(['bench', 'throughput', '--help'])"
+        "import atexit, sys; atexit.register(lambda: print(*sys.modules));"
+        "from tokenmill.cli.main import main; main()"
     )
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-
+    result = subprocess.run(
+        [sys.executable, "-c", script, "bench", *arguments], capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.endswith("False\n")
+    return set(result.stdout.splitlines()[-1].split())
+
+
+@pytest.mark.parametrize("command", ["throughput", "serve"])
+def test_help_imports_no_torch_and_no_http_library(command):
+    unwanted = {"torch", "matplotlib", "httpx", *HTTP_AND_MESSAGING}
+    assert not packages_imported_by(command, "--help") & unwanted
+
+
+def test_a_benchmark_in_process_imports_no_http_library(model):
+    flags = ["--device", "cpu", "--input-len", "4", "--output-len", "2", "--num-requests", "1"]
+    imported = packages_imported_by("latency", model, *flags)
+
+    assert "torch" in imported and not imported & HTTP_AND_MESSAGING

@@ -37,16 +37,26 @@ def format_report(report: Mapping[str, Any]) -> str:
     """The details first, so that the headline figures are the ones left on the screen."""
     figures = report["performance"] | report["streaming_metrics"]
     sections = {
-        **{
-            title: [f"[{tag}] {name.upper():<7}: {value:.4f}" for name, value in values.items()]
-            for key, (tag, title) in DISTRIBUTIONS.items()
-            if (values := figures[key])
-        },
+        **distribution_sections(figures, DISTRIBUTIONS),
         "Engine": list(_engine_lines(report)),
-        "Requests": [*_labelled(report["request_info"], REQUEST_LABELS), *_cache_lines(report)],
-        "Performance": _labelled(figures, PERFORMANCE_LABELS),
+        "Requests": [*labelled(report["request_info"], REQUEST_LABELS), *_cache_lines(report)],
+        "Performance": labelled(figures, PERFORMANCE_LABELS),
         "Hardware limit": list(_limit_lines(report["limit"])),
     }
+    return join_sections(sections)
+
+
+def distribution_sections(
+    figures: Mapping[str, Any], names: Mapping[str, tuple[str, str]]
+) -> dict[str, list[str]]:
+    return {
+        title: [f"[{tag}] {name.upper():<7}: {value:.4f}" for name, value in values.items()]
+        for key, (tag, title) in names.items()
+        if (values := figures[key])
+    }
+
+
+def join_sections(sections: Mapping[str, list[str]]) -> str:
     return "\n\n".join("\n".join([f"== {title}", *lines]) for title, lines in sections.items())
 
 
@@ -63,39 +73,39 @@ def format_memory(memory: Mapping[str, int | None]) -> str:
 def _engine_lines(report: Mapping[str, Any]) -> Iterator[str]:
     engine, world, machine = report["engine"], report["world_info"], report["machine"]
     versions = ", ".join(f"{name} {number}" for name, number in machine["versions"].items())
-    yield _line("Model", engine["model"])
-    yield _line("Device", f"{machine['name']} ({machine['device']})")
-    yield _line("Versions", versions)
-    yield _line("Dtype", engine["dtype"])
-    yield _line("Quantization", engine["quantization"] or "none")
-    yield _line("KV Cache Dtype", engine["kv_cache_dtype"])
-    yield _line("Max Sequence Length", engine["max_sequence_length"])
-    yield _line("Max Runtime Batch Size", world["max_batch_size"])
-    yield _line("Max Runtime Tokens", world["max_num_tokens"])
-    yield _line("KV cache size (tokens)", report["kv_cache"]["capacity_tokens"])
-    yield _line("Start-up time (sec)", f"{report['startup']['total_s']:.1f}")
-    yield _line("Peak device memory", format_memory(report["memory"]))
+    yield line("Model", engine["model"])
+    yield line("Device", f"{machine['name']} ({machine['device']})")
+    yield line("Versions", versions)
+    yield line("Dtype", engine["dtype"])
+    yield line("Quantization", engine["quantization"] or "none")
+    yield line("KV Cache Dtype", engine["kv_cache_dtype"])
+    yield line("Max Sequence Length", engine["max_sequence_length"])
+    yield line("Max Runtime Batch Size", world["max_batch_size"])
+    yield line("Max Runtime Tokens", world["max_num_tokens"])
+    yield line("KV cache size (tokens)", report["kv_cache"]["capacity_tokens"])
+    yield line("Start-up time (sec)", f"{report['startup']['total_s']:.1f}")
+    yield line("Peak device memory", format_memory(report["memory"]))
 
 
 def _cache_lines(report: Mapping[str, Any]) -> Iterator[str]:
-    yield _line("Prefix cache hit rate", f"{report['kv_cache']['prefix_hit_rate']:.1%}")
-    yield _line("Preemptions", report["kv_cache"]["preemptions"])
+    yield line("Prefix cache hit rate", f"{report['kv_cache']['prefix_hit_rate']:.1%}")
+    yield line("Preemptions", report["kv_cache"]["preemptions"])
 
 
 def _limit_lines(limit: Mapping[str, Any]) -> Iterator[str]:
-    yield _line("Memory read ceiling (GB/s)", f"{limit['read_bytes_s'] / 1e9:.1f}")
+    yield line("Memory read ceiling (GB/s)", f"{limit['read_bytes_s'] / 1e9:.1f}")
     for name, rate in limit["matmul_flop_s"].items():
-        yield _line(f"Matmul ceiling, {name} (TFLOP/s)", f"{rate / 1e12:.3f}")
+        yield line(f"Matmul ceiling, {name} (TFLOP/s)", f"{rate / 1e12:.3f}")
     bounds = ", ".join(f"{name} {ms:.1f}" for name, ms in limit["bounds_ms"].items())
-    yield _line("Floor (ms)", f"{limit['floor_ms']:.1f} (the largest of {bounds})")
-    yield _line("Share of the limit", f"{limit['share']:.1%}")
+    yield line("Floor (ms)", f"{limit['floor_ms']:.1f} (the largest of {bounds})")
+    yield line("Share of the limit", f"{limit['share']:.1%}")
 
 
-def _labelled(figures: Mapping[str, Any], labels: Mapping[str, str]) -> list[str]:
-    return [_line(label, figures[key]) for key, label in labels.items()]
+def labelled(figures: Mapping[str, Any], labels: Mapping[str, str]) -> list[str]:
+    return [line(label, figures[key]) for key, label in labels.items()]
 
 
-def _line(label: str, value: object) -> str:
+def line(label: str, value: object) -> str:
     if isinstance(value, float):
         value = f"{value:.4f}"
     return f"{label + ':':<{LABEL_WIDTH}}{'n/a' if value is None else value}"

@@ -19,6 +19,9 @@ logger = logging.getLogger(__name__)
 
 GPU_REQUESTS = 1000
 CPU_REQUESTS = 32
+SERVED_PER_SLOT = 4
+FEWEST_SERVED = 16
+UNLIMITED_SERVED = 256
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,11 @@ class RandomWorkload:
     def requests(self, vocab_size: int, *, on_gpu: bool) -> list[Request]:
         count = self.count or (GPU_REQUESTS if on_gpu else CPU_REQUESTS)
         return random_requests(count * [(self.input_len, self.output_len)], vocab_size, self.seed)
+
+
+def served_requests(concurrency: int | None) -> int:
+    """How many to send to a server, so that each run of a sweep takes a similar time."""
+    return max(SERVED_PER_SLOT * concurrency, FEWEST_SERVED) if concurrency else UNLIMITED_SERVED
 
 
 def random_requests(

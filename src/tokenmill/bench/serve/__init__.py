@@ -1,0 +1,1 @@
+"""Loading an OpenAI-compatible server over HTTP. Nothing here imports torch."""

@@ -1,0 +1,57 @@
+"""Draw what each user gets against what the server gives in all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.bench.saving import check_destination
+from tokenmill.bench.serve.text import concurrency_of
+from tokenmill.errors import FileError, SettingsError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check_plot(path: Path, inputs: Iterable[Path]) -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise FileError(f"cannot draw {path}: its name must end in one of {', '.join(_SUFFIXES)}")
+    try:
+        import matplotlib.figure  # noqa: F401
+    except ImportError:
+        raise SettingsError("--plot needs matplotlib: pip install 'tokenmill[plot]'") from None
+    check_destination(path, inputs)
+
+
+def save_plot(path: Path, report: Mapping[str, Any]) -> None:
+    try:
+        draw(report).savefig(path, dpi=150)
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error.strerror}") from None
+
+
+def draw(report: Mapping[str, Any]) -> Figure:
+    from matplotlib.figure import Figure  # not pyplot, which looks for a display
+
+    runs = [r for r in report["runs"] if r.get("streaming_metrics", {}).get("avg_tpot_ms")]
+    if not runs:
+        raise FileError("nothing to plot: no reply came in more than one chunk")
+    runs.sort(key=lambda run: run["load"]["concurrency"] or float("inf"))
+    totals = [run["performance"]["system_output_throughput_tok_s"] for run in runs]
+    per_user = [run["streaming_metrics"]["token_output_speed_tok_s"] for run in runs]
+
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes = figure.add_subplot()
+    axes.plot(totals, per_user, marker="o")
+    for run, point in zip(runs, zip(totals, per_user, strict=True), strict=True):
+        failed = run["load"]["num_failed"]
+        label = concurrency_of(run) + (f" ({failed} failed)" if failed else "")
+        axes.annotate(label, point, xytext=(5, 5), textcoords="offset points")
+    axes.set_title(f"{report['server']['model']}, by concurrency", parse_math=False, wrap=True)
+    axes.set(xlabel="Total output tokens/s", xlim=(0, 1.15 * max(totals)))
+    axes.set(ylabel="Output tokens/s per user", ylim=(0, 1.15 * max(per_user)))
+    axes.grid(alpha=0.3)
+    return figure

@@ -1,0 +1,44 @@
+"""Find out what a server accepts, with requests for one token."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenmill.bench.serve.client import UNREACHABLE, Client
+from tokenmill.bench.serve.stream import Failure
+from tokenmill.bench.workload import Request
+from tokenmill.errors import SettingsError
+
+# A server does not tell its vocabulary. Real models have the first at least, and toys the second.
+VOCAB_SIZES = (32_000, 256)
+
+_BAD_REQUEST = (400, 422, 500)  # some servers trip over what they do not expect
+_WRONG_PLACE = (*range(300, 400), 401, 403, 404, 405)
+
+
+async def choose_vocab_size(
+    client: Client, fields: Mapping[str, Any], candidates: tuple[int | None, ...]
+) -> int | None:
+    """The first of `candidates` whose ids the server takes. None stands for text."""
+    for vocab_size in candidates:
+        if not (refusal := await _refusal(client, fields, vocab_size)):
+            return vocab_size
+    raise SettingsError(f"{client.target.url} refuses the requests: {refusal}")
+
+
+async def takes_cache_salt(
+    client: Client, fields: Mapping[str, Any], vocab_size: int | None
+) -> bool:
+    return not await _refusal(client, {**fields, "cache_salt": "probe"}, vocab_size)
+
+
+async def _refusal(
+    client: Client, fields: Mapping[str, Any], vocab_size: int | None
+) -> Failure | None:
+    """A busy or flaky server has refused nothing: the runs will count such failures."""
+    request = Request([vocab_size - 1] if vocab_size else "Hello", 1, "a probe")
+    outcome = await client.send(request, client.target.body(request, fields))
+    if not isinstance(outcome, Failure):
+        return None
+    if outcome.cause == UNREACHABLE or outcome.status in _WRONG_PLACE:
+        raise SettingsError(f"{client.target.url}: {outcome}")
+    return outcome if outcome.status in _BAD_REQUEST else None
