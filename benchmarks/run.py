@@ -11,13 +11,11 @@ import argparse
 import functools
 import json
 import logging
-import multiprocessing
 import os
 import random
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatch
@@ -26,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from rows import Result, ResultLog, attempt, run_in_process
 
 from tokenmill.bench.ceilings import measure_ceilings
 from tokenmill.bench.driver import bench_sampling, run_requests
@@ -38,8 +37,6 @@ from tokenmill.llm import LLM
 SHAPES = Path(__file__).parent / "shapes"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READY = "ready"  # the row that times a model's start
-
-Result = dict[str, Any]  # "row", and either "error" or a "summary" with the figures behind it
 
 
 @dataclass(frozen=True)
@@ -126,17 +123,6 @@ def select(model: Model, patterns: Sequence[str], max_requests: int | None) -> M
     )
 
 
-def attempt(row: str, measure: Callable[..., Result], *args: Any) -> Result:
-    try:
-        return {"row": row, **measure(*args)}
-    except Exception as error:
-        traceback.print_exc()
-        return {"row": row, "error": f"{type(error).__name__}: {error}"}
-
-
-# Each engine gets a process of its own: its start is a real one, and its crash ends nothing else.
-
-
 @dataclass(frozen=True)
 class Job:
     model: Model
@@ -152,25 +138,7 @@ class Job:
 
 
 def run_job(job: Job, timeout: float, record: Callable[[Result], None]) -> None:
-    context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=engine_process, args=(job, time.monotonic(), sender))
-    process.start()
-    sender.close()
-    pending, reason = job.rows(), f"no result within {timeout:.0f} s"
-    try:
-        while pending and receiver.poll(timeout):
-            result = receiver.recv()
-            pending.remove(result["row"])
-            record(result)
-    except EOFError:
-        reason = "the engine's process ended; its error is above"
-    finally:
-        process.join(0 if pending else 10)
-        process.kill()
-        process.join()
-    for row in pending:
-        record({"row": row, "error": reason})
+    run_in_process(engine_process, (job, time.monotonic()), job.rows(), timeout, record)
 
 
 def engine_process(job: Job, spawned: float, results: Connection) -> None:
@@ -264,30 +232,12 @@ def run_baseline(model: Model, device: torch.device, log: ResultLog, rival: str)
         batch_size = workload.concurrency or len(requests)
         rate = transformers_baseline.output_rate(module, requests, batch_size)
         summary = f"{rate:9,.1f} tok/s"
-        if ours := log.rate(f"{rival}/{workload.name}"):
+        if ours := log.figure(f"{rival}/{workload.name}", "output_tok_s"):
             summary += f"; tokenmill is {ours / rate:.2f} times as fast"
         return {"summary": summary, "output_tok_s": rate}
 
     for workload in model.workloads:
         log.record(attempt(f"{model.name}/{workload.name}", measure, workload))
-
-
-class ResultLog:
-    """Prints and saves each row as it comes, so a run that is cut short keeps what it measured."""
-
-    def __init__(self, path: Path | None) -> None:
-        self.path = path
-        self.results: list[Result] = []
-
-    def record(self, result: Result) -> None:
-        self.results.append(result)
-        text = result.get("summary") or f"FAILED: {result['error']}"
-        print(f"{result['row']:<26}{text}", flush=True)
-        if self.path:
-            self.path.write_text(json.dumps(self.results, indent=2) + "\n", encoding="utf-8")
-
-    def rate(self, row: str) -> float | None:
-        return next((r.get("output_tok_s") for r in self.results if r["row"] == row), None)
 
 
 def describe_machine(device: torch.device) -> Result:
@@ -347,7 +297,7 @@ def main() -> int:
     baseline = select(table.baseline, options.rows, options.max_requests)
     if baseline.workloads:
         run_baseline(baseline, device, log, rival=table.engines[0].name)
-    return int(any("error" in result for result in log.results))
+    return log.exit_code()
 
 
 if __name__ == "__main__":
