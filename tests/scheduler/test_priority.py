@@ -119,12 +119,15 @@ def test_a_long_prefill_pauses_for_an_urgent_prompt_and_loses_nothing():
 
 
 def test_a_prefill_that_ends_as_it_makes_room_is_not_preempted_in_that_step():
-    """Its last chunk turns pages that the urgent prompt lacks into that prompt's prefix."""
-    sim = Simulation(num_pages=8, page_size=4, windows=(4,), max_num_batched_tokens=16)
-    sim.add(prompt(0, 3), 30, priority=-1)
-    sim.add(prompt(1, 20), 5, priority=1)
+    """Its last chunk fills pages of the urgent prompt's prefix, which then needs fewer."""
+    sim = Simulation(num_pages=7, page_size=4, windows=(4,), max_num_batched_tokens=16)
+    sim.add(prompt(0, 6), 3, priority=-1)
+    paused = sim.add(prompt(1, 14), 3, priority=1)
     sim.step()
-    sim.add(prompt(1, 40), 2)
+    urgent = sim.add(prompt(1, 28), 2)
+
+    assert spans(sim.step()) == [(paused, 10, 14, True)]
+    assert ids(sim.step().admitted) == [urgent]
     sim.finish()
 
 
