@@ -28,6 +28,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SettingsError",
+    "StructuredOutputsParams",
     "TokenmillError",
 ]
 
@@ -35,6 +36,7 @@ __all__ = [
 _MODULE_OF = {
     "LLM": "llm",
     "SamplingParams": "config.sampling",
+    "StructuredOutputsParams": "config.structured",
     "RequestHandle": "engine.handle",
     "CompletionOutput": "outputs",
     "Logprob": "outputs",
@@ -44,6 +46,7 @@ _MODULE_OF = {
 
 if TYPE_CHECKING:
     from tokenmill.config.sampling import SamplingParams
+    from tokenmill.config.structured import StructuredOutputsParams
     from tokenmill.engine.handle import RequestHandle
     from tokenmill.llm import LLM
     from tokenmill.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput

@@ -13,8 +13,9 @@ from tokenmill.cli.terminal import set_up_logging
 from tokenmill.config.declare import Option, options_of
 from tokenmill.config.kinds import Several, Switch
 from tokenmill.config.sampling import SamplingParams
+from tokenmill.config.serving import SERVER_SPELLINGS, ServerSettings
 from tokenmill.config.settings import Settings
-from tokenmill.config.spellings import SPELLINGS, NoEffect, Only, Opposite, translate
+from tokenmill.config.spellings import SPELLINGS, NoEffect, Only, Opposite, Rule, translate
 from tokenmill.config.yaml_file import read_yaml
 from tokenmill.errors import RequestError, SettingsError
 
@@ -65,13 +66,12 @@ def _flag_of(name: str, option: Option, panel: str, default: Any) -> _Flag:
     return _Flag(name, switch, help if usable else None, panel, option.kind.metavar)
 
 
-def _settings_flags() -> Iterator[_Flag]:
+def _settings_flags(own: Mapping[str, Option], spellings: Mapping[str, Rule]) -> Iterator[_Flag]:
     yield _Flag("config", help="A YAML file of settings. Flags beat it.", metavar="FILE")
     yield _Flag("extra_llm_api_options")
-    own = options_of(Settings)
     for name, option in own.items():
         yield _flag_of(name, option, option.group, option.default)
-    for name, rule in SPELLINGS.items():
+    for name, rule in spellings.items():
         switch = (
             isinstance(rule, Opposite)
             or (isinstance(rule, NoEffect) and rule.switch)
@@ -81,37 +81,54 @@ def _settings_flags() -> Iterator[_Flag]:
             yield _Flag(name, switch, aliases=(f"-{name}",) if name in ("tp", "pp") else ())
 
 
-def _merge_settings(given: Given) -> dict[str, Any]:
-    own = options_of(Settings)
+def _merge_settings(
+    given: Given, own: Mapping[str, Option], spellings: Mapping[str, Rule]
+) -> dict[str, Any]:
     paths = {
         Path(path) for path in given.pop("config", []) + given.pop("extra_llm_api_options", [])
     }
     if len(paths) > 1:
         raise SettingsError(f"give one settings file, not {' and '.join(sorted(map(str, paths)))}")
-    from_flags = translate(((name, value) for name in given for value in given[name]), own)
+    for name, values in given.items():
+        if len(values) > 1 and name in own and isinstance(own[name].kind, Several):
+            given[name] = [values]  # repeating such a flag adds to it
+    flags = ((name, value) for name in given for value in given[name])
+    from_flags = translate(flags, own, spellings)
     from_file: dict[str, Any] = {}
     for path in paths:
         try:
-            from_file = translate(read_yaml(path).items(), own)
+            from_file = translate(read_yaml(path).items(), own, spellings)
         except SettingsError as error:
             raise SettingsError(f"{path}: {error}") from None
     # The budgets replace one another, so one from the file could otherwise outrank a flag.
     if any(name in from_flags for name in _MEMORY_BUDGETS):
         from_file = {name: from_file[name] for name in from_file if name not in _MEMORY_BUDGETS}
     merged = from_file | from_flags
-    Settings(**merged)  # fail now, not after seconds of importing torch
+    # Fail now, not after seconds of importing torch.
+    Settings(**{name: merged[name] for name in merged.keys() & options_of(Settings)})
     return merged
 
 
 def with_settings(command: Command) -> Command:
     """Turn a command's parameter `settings` into every settings flag, --config and --verbose."""
+    return _with_options(command, options_of(Settings), SPELLINGS)
 
+
+def with_server_settings(command: Command) -> Command:
+    """As `with_settings`, with the server's own among them."""
+    own = {**options_of(ServerSettings), **options_of(Settings)}
+    return _with_options(command, own, {**SPELLINGS, **SERVER_SPELLINGS})
+
+
+def _with_options(
+    command: Command, own: Mapping[str, Option], spellings: Mapping[str, Rule]
+) -> Command:
     def collect(given: Given) -> dict[str, Any]:
         set_up_logging(verbose=given.pop("verbose", [False])[-1])
-        return _merge_settings(given)
+        return _merge_settings(given, own, spellings)
 
     verbose = _Flag("verbose", True, "Log start-up details to stderr.", aliases=("-v",))
-    return _expand(command, "settings", [verbose, *_settings_flags()], collect)
+    return _expand(command, "settings", [verbose, *_settings_flags(own, spellings)], collect)
 
 
 def with_sampling(

@@ -49,6 +49,10 @@ _HANDLER = _StderrHandler()
 
 
 def set_up_logging(*, verbose: bool) -> None:
-    logger = logging.getLogger("tokenmill")
+    show_log_of("tokenmill", logging.INFO if verbose else logging.WARNING)
+
+
+def show_log_of(name: str, level: int) -> None:
+    logger = logging.getLogger(name)
     logger.addHandler(_HANDLER)
-    logger.setLevel(logging.INFO if verbose else logging.WARNING)
+    logger.setLevel(level)

@@ -134,7 +134,10 @@ class Switch(Kind):
 @dataclass(frozen=True)
 class Text(Kind):
     longest: int = 4096
-    expected = "a non-empty string"
+
+    @property
+    def expected(self) -> str:
+        return f"a string of 1 to {self.longest} characters"
 
     def check(self, value: Any) -> str:
         if isinstance(value, os.PathLike):
@@ -209,6 +212,13 @@ class Several(Kind):
         if len(items) > self.limit:
             raise Unfit
         return items
+
+    def parse(self, text: str) -> Any:
+        """One item, or a JSON list of them."""
+        with suppress(ValueError, RecursionError):
+            if isinstance(items := json.loads(text), list):
+                return items
+        return self.item.parse(text)
 
 
 TOKEN_ID = Integer(0, 2**31 - 1)

@@ -7,8 +7,10 @@ from itertools import groupby
 from tokenmill.config.declare import Option, options_of
 from tokenmill.config.kinds import Choice
 from tokenmill.config.sampling import SamplingParams
+from tokenmill.config.serving import SERVER_SPELLINGS, ServerSettings
 from tokenmill.config.settings import Settings
 from tokenmill.config.spellings import SPELLINGS, Converted, NoEffect, Only, Opposite, Rule, Same
+from tokenmill.config.structured import StructuredOutputsParams
 
 COMMAND = "python -m tokenmill.config.reference > docs/settings.md"
 
@@ -41,6 +43,16 @@ enable_prefix_caching: false
 
 This page is generated from the code. To regenerate it: `{COMMAND}`."""
 
+_SERVER = """\
+## Server
+
+Only [`tokenmill serve`](serving.md) takes these. For a list, repeat the flag or give it JSON."""
+
+_STRUCTURED = """\
+## Structured outputs
+
+These are the keywords of `StructuredOutputsParams`. Give exactly one."""
+
 _SAMPLING = """\
 ## Sampling parameters
 
@@ -71,9 +83,11 @@ def render() -> str:
     parts = [_INTRODUCTION]
     for group, members in groupby(options_of(Settings).items(), lambda item: item[1].group):
         parts += [f"## {group}", _options_table(dict(members))]
-    parts += [_SAMPLING, _options_table(options_of(SamplingParams)), _SPELLINGS]
+    parts += [_SERVER, _options_table(options_of(ServerSettings))]
+    parts += [_SAMPLING, _options_table(options_of(SamplingParams))]
+    parts += [_STRUCTURED, _options_table(options_of(StructuredOutputsParams)), _SPELLINGS]
     keys_by_meaning: dict[str, list[str]] = {}
-    for key, rule in SPELLINGS.items():
+    for key, rule in {**SPELLINGS, **SERVER_SPELLINGS}.items():
         keys_by_meaning.setdefault(_meaning(rule), []).append(f"`{key}`")
     rows = [(", ".join(keys), meaning) for meaning, keys in keys_by_meaning.items()]
     parts.append(_table(("Key", "Meaning here"), rows))

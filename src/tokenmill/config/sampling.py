@@ -6,8 +6,12 @@ from typing import Any
 
 from tokenmill.config.declare import option, options_of, unknown_key, validated
 from tokenmill.config.kinds import TOKEN_ID, Integer, LogitBias, Number, Several, Switch, Text
+from tokenmill.config.structured import Structure, StructuredOutputsParams
 from tokenmill.errors import RequestError
 
+MAX_ALLOWED_TOKEN_IDS = 2**18
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_LENGTH = 256
 MAX_CHOICES = 1024
 MAX_LOGIT_BIAS = 1024
 MAX_LOGPROBS = 20
@@ -27,13 +31,13 @@ NEUTRAL: Mapping[str, float] = {
 
 # Other libraries' keywords, where the nearest spelling would be the wrong advice.
 _INSTEAD = {
-    "bad": "logit_bias",
+    "bad": "bad_words",
     "bad_token_ids": "logit_bias",
-    "bad_words": "logit_bias",
     "best_of": "n",
     "do_sample": "temperature",
     "embedding_bias": "logit_bias",
     "end_id": "stop_token_ids or ignore_eos",
+    "guided_decoding": "structured_outputs",
     "num_return_sequences": "n",
     "return_context_logits": "prompt_logprobs",
 }
@@ -84,6 +88,21 @@ class SamplingParams:
     )
     logit_bias: Mapping[int, float] | None = option(
         None, LogitBias(MAX_LOGIT_BIAS), "Added to the logits, by token id; clamped to -100..100."
+    )
+    allowed_token_ids: Sequence[int] = option(
+        (), Several(TOKEN_ID, MAX_ALLOWED_TOKEN_IDS, "token ids"), "Generate only these tokens."
+    )
+    bad_words: Sequence[str] = option(
+        (),
+        Several(
+            Text(MAX_BAD_WORD_LENGTH),
+            MAX_BAD_WORDS,
+            f"strings of 1 to {MAX_BAD_WORD_LENGTH} characters",
+        ),
+        "Words whose usual tokens, with or without a space before them, are never completed.",
+    )
+    structured_outputs: StructuredOutputsParams | None = option(
+        None, Structure(), "A JSON schema, pattern, choice or grammar that the answer must match."
     )
     seed: int | None = option(
         None, Integer(0, 2**63 - 1), "Makes this request's random draws repeat.", unset=(-1,)

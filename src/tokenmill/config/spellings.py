@@ -123,7 +123,7 @@ SPELLINGS: Mapping[str, Rule] = {
     "moe_config.backend": _KERNELS,
     "moe_config.max_num_tokens": _KERNELS,
     "enable_min_latency": NoEffect(_KERNELS.why, switch=True),
-    "guided_decoding_backend": NoEffect("output is not constrained"),
+    "guided_decoding_backend": NoEffect("structured output always uses llguidance"),
     "stream_interval": NoEffect("every token is streamed"),
     "num_postprocess_workers": NoEffect("text is decoded without worker processes"),
     "print_iter_log": _STEP_STATS,
@@ -150,12 +150,16 @@ SPELLINGS: Mapping[str, Rule] = {
 _SECTIONS = {key.partition(".")[0] for key in SPELLINGS if "." in key}
 
 
-def translate(given: Iterable[tuple[Any, Any]], own: Mapping[str, Option]) -> dict[str, Any]:
+def translate(
+    given: Iterable[tuple[Any, Any]],
+    own: Mapping[str, Option],
+    spellings: Mapping[str, Rule] = SPELLINGS,
+) -> dict[str, Any]:
     """Checked values under the names of `own`, from keys and values in any spelling."""
     values: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for key, raw in _flatten(given):
-        rule = Same(key) if key in own else SPELLINGS.get(key)
+        rule = Same(key) if key in own else spellings.get(key)
         if rule is None:
             raise SettingsError(_describe_unknown(key, own))
         if raw is None and key != "cuda_graph_config":

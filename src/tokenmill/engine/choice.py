@@ -1,17 +1,10 @@
 """One of a request's `n` answers, as it grows."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from tokenmill.engine.prompts import PreparedRequest
 from tokenmill.outputs import CompletionOutput, Logprob
-from tokenmill.text.decoding import IncrementalDecoder, TokenTexts
+from tokenmill.text.decoding import IncrementalDecoder
 from tokenmill.text.stop_strings import StopStringFilter
 from tokenmill.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from tokenmill.runner.results import TokenLogprobs
 
 
 class Choice:
@@ -23,11 +16,12 @@ class Choice:
         self.token_ids: list[int] = []
         self.logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
         self.finish_reason: str | None = None
-        self._stop_reason: int | str | None = None
-        self._cumulative_logprob = 0.0
-        self._text = ""
+        self.stop_reason: int | str | None = None
+        self.cumulative_logprob = 0.0
+        self.text = ""
         self._params = params
         self._prompt = prepared.prompt_token_ids
+        self._shown_tokens = prepared.shown_tokens
         self._tokenizer = tokenizer if params.detokenize else None
         self._decoder: IncrementalDecoder | None = None
         self._decodes_each_token = streaming or bool(params.stop)
@@ -49,13 +43,13 @@ class Choice:
         if shown and self._decodes_each_token and (decoder := self._get_decoder()):
             self._extend_text(decoder.push(token))
         if finish_reason is not None and self.finish_reason is None:
-            self._stop_reason = stop_token
+            self.stop_reason = stop_token
             self.finish(finish_reason, show_last_token=shown)
 
     def add_logprobs(self, token: int, logprobs: dict[int, Logprob]) -> None:
         assert self.logprobs is not None
         self.logprobs.append(logprobs)
-        self._cumulative_logprob += logprobs[token].logprob
+        self.cumulative_logprob += logprobs[token].logprob
 
     def finish(self, reason: str, *, show_last_token: bool = True) -> None:
         if decoder := self._get_decoder():
@@ -63,22 +57,22 @@ class Choice:
                 self._extend_text(decoder.flush())
             else:
                 shown = self.token_ids if show_last_token else self.token_ids[:-1]
-                self._text = decoder.finish(shown)
+                self.text = decoder.finish(shown)
         if self._stops is not None:
-            self._text += self._stops.flush()
+            self.text += self._stops.flush()
         self.finish_reason = self.finish_reason or reason
 
     def snapshot(self, seen_tokens: int, seen_text: int) -> CompletionOutput:
         logprobs = self.logprobs
         return CompletionOutput(
             index=self.index,
-            text=self._text,
+            text=self.text,
             token_ids=self.token_ids.copy(),
-            cumulative_logprob=None if logprobs is None else self._cumulative_logprob,
+            cumulative_logprob=None if logprobs is None else self.cumulative_logprob,
             logprobs=None if logprobs is None else logprobs.copy(),
             finish_reason=self.finish_reason,
-            stop_reason=self._stop_reason,
-            text_diff=self._text[seen_text:],
+            stop_reason=self.stop_reason,
+            text_diff=self.text[seen_text:],
             token_ids_diff=self.token_ids[seen_tokens:],
             logprobs_diff=None if logprobs is None else logprobs[seen_tokens:],
         )
@@ -87,27 +81,16 @@ class Choice:
         if self._stops is not None:
             piece = self._stops.push(piece, may_stop=len(self.token_ids) > self._params.min_tokens)
             if self._stops.match is not None:
-                self.finish_reason, self._stop_reason = "stop", self._stops.match
-        self._text += piece
+                self.finish_reason, self.stop_reason = "stop", self._stops.match
+        self.text += piece
 
     def _get_decoder(self) -> IncrementalDecoder | None:
         # Made on first use, so that submitting thousands of requests does not hold up the first.
         if self._decoder is None and self._tokenizer is not None:
             self._decoder = IncrementalDecoder(
-                self._tokenizer, self._prompt, skip_special_tokens=self._params.skip_special_tokens
+                self._tokenizer,
+                self._prompt,
+                skip_special_tokens=self._params.skip_special_tokens,
+                keep=self._shown_tokens,
             )
         return self._decoder
-
-
-def read_logprobs(
-    table: TokenLogprobs, row: int, count: int, texts: TokenTexts | None
-) -> dict[int, Logprob]:
-    """One position's entry: the actual token, then the `count` likeliest."""
-    ids = table.ids[row, : 1 + count].tolist()
-    values = table.values[row, : 1 + count].tolist()
-    ranks = [int(table.ranks[row]), *range(1, len(ids))]
-    # An actual token that is among the likeliest takes its rank from there, so ties stay distinct.
-    return {
-        token: Logprob(value, rank, None if texts is None else texts[token])
-        for token, value, rank in zip(ids, values, ranks, strict=True)
-    }

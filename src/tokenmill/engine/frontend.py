@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
-import random
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +12,7 @@ from tokenmill.engine.handle import RequestHandle
 from tokenmill.engine.prompts import PreparedRequest, Preparer, Prompt
 from tokenmill.engine.request import Request
 from tokenmill.engine.router import Router
+from tokenmill.engine.sequencer import Sequencer, each_choice
 from tokenmill.engine.thread import EngineThread
 from tokenmill.scheduler.scheduler import SchedulerStats
 from tokenmill.scheduler.sequence import SequenceSpec
@@ -33,24 +31,15 @@ class Frontend:
         self,
         engine: Engine,
         tokenizer: Tokenizer | None,
-        *,
-        eos_ids: frozenset[int],
-        sampling_defaults: Mapping[str, float],
-        seed: int | None,
+        preparer: Preparer,
+        sequencer: Sequencer,
         timer: PhaseTimer,
     ) -> None:
         self.info = engine.info
         self.tokenizer = tokenizer
+        self.preparer = preparer
         self.timer = timer
-        self.preparer = Preparer(
-            tokenizer,
-            vocab_size=self.info.vocab_size,
-            max_model_len=self.info.max_model_len,
-            sampling_defaults=sampling_defaults,
-        )
-        self._eos_ids = eos_ids
-        self._seeds = random.Random(seed)
-        self._next_id = 0
+        self._sequencer = sequencer
         # Neither the thread nor the router may refer back to this object, or it is never dropped.
         self._router = Router(tokenizer)
         self._thread = EngineThread(engine, self._router)
@@ -82,12 +71,9 @@ class Frontend:
         with self._thread.accepting:
             self._thread.check_running()
             for request, handle in zip(requests, handles, strict=True):
-                first_id = self._next_id
-                self._next_id += len(request.choices)
-                request.sequence_ids = range(first_id, self._next_id)
+                specs += each_choice(self._sequencer.number(request))
                 request.on_finish = partial(on_finish, handle) if on_finish else None
                 self._router.open(request)
-                specs += self._sequences_of(request)
             self._thread.add(specs)
         return handles
 
@@ -99,28 +85,3 @@ class Frontend:
 
     def close(self) -> None:
         self._stop_thread()
-
-    def _sequences_of(self, request: Request) -> list[SequenceSpec]:
-        prepared, params = request.prepared, request.prepared.params
-        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
-        # Only the first choice scores the prompt, which leaves the rest free to use cached pages.
-        unscored = params
-        if params.prompt_logprobs is not None and params.n > 1:
-            unscored = replace(params, prompt_logprobs=None)
-        return [
-            SequenceSpec(
-                id=sequence_id,
-                prompt=prepared.prompt_token_ids,
-                params=unscored if index else params,
-                max_tokens=prepared.max_tokens,
-                seed=_choice_seed(seed, index),
-                eos_ids=frozenset() if params.ignore_eos else self._eos_ids,
-            )
-            for index, sequence_id in enumerate(request.sequence_ids)
-        ]
-
-
-def _choice_seed(seed: int, index: int) -> int:
-    """Hashed, since with `seed + index` neighbouring seeds would share most of their choices."""
-    digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest) >> 1

@@ -4,11 +4,13 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.errors import RequestError
 from tokenmill.text.chat import Message, render_chat
+from tokenmill.text.constraint import Constraint
+from tokenmill.text.grammar import Grammars, to_grammar
 from tokenmill.text.tokenizer import Tokenizer, check_unicode
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -25,6 +27,15 @@ class PreparedRequest:
     prompt_token_ids: list[int]
     params: SamplingParams  # with the model's defaults filled in
     max_tokens: int  # clipped to the context
+    constraint: Constraint | None
+    priority: int = 0  # lower goes first
+    cache_salt: bytes = b""  # requests share cached pages only if theirs are equal
+    shown_tokens: frozenset[int] = frozenset()  # special tokens that the text must keep
+
+
+class _Checked(NamedTuple):
+    params: SamplingParams
+    constraint: Constraint | None
 
 
 class Preparer:
@@ -33,18 +44,20 @@ class Preparer:
     def __init__(
         self,
         tokenizer: Tokenizer | None,
+        grammars: Grammars | None,
         *,
         vocab_size: int,
         max_model_len: int,
         sampling_defaults: Mapping[str, float],
     ) -> None:
         self._tokenizer = tokenizer
+        self._grammars = grammars
         self._vocab_size = vocab_size
         # An output layer may be padded beyond the tokenizer; those ids are never sampled.
         self._sampled_ids = min(vocab_size, tokenizer.size) if tokenizer else vocab_size
-        self._max_model_len = max_model_len
+        self.max_model_len = max_model_len
         self._sampling_defaults = sampling_defaults
-        self._last_params: tuple[object, SamplingParams] | None = None
+        self._last_params: tuple[object, _Checked] | None = None
 
     def prepare(
         self,
@@ -53,21 +66,21 @@ class Preparer:
         *,
         add_special_tokens: bool = True,
     ) -> list[PreparedRequest]:
-        parsed: list[tuple[str | None, list[int] | None, SamplingParams]] = []
+        parsed: list[tuple[str | None, list[int] | None, _Checked]] = []
         for index, (prompt, given) in enumerate(zip(prompts, params, strict=True)):
             with _naming("prompt", index, len(prompts)):
-                filled = self._fill_in(given)
+                checked = self._check(given)
                 text, ids = _parse(prompt)
                 if text is not None and ids is None:
-                    self._screen(text, filled)
-                parsed.append((text, ids, filled))
+                    self._screen(text, checked.params)
+                parsed.append((text, ids, checked))
 
         texts = [text for text, ids, _ in parsed if text is not None and ids is None]
         encoded = iter(self._encode(texts, add_special_tokens))
         requests = []
-        for index, (text, ids, filled) in enumerate(parsed):
+        for index, (text, ids, checked) in enumerate(parsed):
             with _naming("prompt", index, len(prompts)):
-                requests.append(self._fit(text, next(encoded) if ids is None else ids, filled))
+                requests.append(self._fit(text, next(encoded) if ids is None else ids, checked))
         return requests
 
     def prepare_chats(
@@ -83,7 +96,7 @@ class Preparer:
                 texts.append(render_chat(hf_tokenizer, messages, **template_options))
         return self.prepare(texts, params, add_special_tokens=False)  # the template wrote them
 
-    def _fill_in(self, given: object) -> SamplingParams:
+    def _check(self, given: object) -> _Checked:
         last = self._last_params  # thousands of prompts usually share one object
         if last is not None and last[0] is given:
             return last[1]
@@ -92,11 +105,31 @@ class Preparer:
             raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
         if params.stop:
             self._need_tokenizer("a stop string")
-        _check_range(params.stop_token_ids, self._sampled_ids, "stop_token_ids")
-        _check_range(list(params.logit_bias or ()), self._sampled_ids, "logit_bias")
-        filled = params.inherit(self._sampling_defaults)
-        self._last_params = (given, filled)
-        return filled
+        check_token_ids(params.stop_token_ids, self._sampled_ids, "stop_token_ids")
+        check_token_ids(list(params.logit_bias or ()), self._sampled_ids, "logit_bias")
+        check_token_ids(params.allowed_token_ids, self._sampled_ids, "allowed_token_ids")
+        checked = _Checked(params.inherit(self._sampling_defaults), self._constraint(params))
+        self._last_params = (given, checked)
+        return checked
+
+    def _constraint(self, params: SamplingParams) -> Constraint | None:
+        if not (params.structured_outputs or params.allowed_token_ids or params.bad_words):
+            return None
+        grammar = None
+        if params.structured_outputs:
+            self._need_tokenizer("structured output")
+            assert self._grammars is not None
+            grammar = to_grammar(params.structured_outputs)
+            self._grammars.matcher(grammar)  # raises if it does not compile
+        banned = dict.fromkeys(ids for word in params.bad_words for ids in self._spellings(word))
+        return Constraint(grammar, tuple(params.allowed_token_ids) or None, tuple(banned))
+
+    def _spellings(self, word: str) -> list[tuple[int, ...]]:
+        bare = word.lstrip() or word
+        encoded = self._need_tokenizer("bad_words").encode_batch(
+            [bare, " " + bare], add_special_tokens=False
+        )
+        return [tuple(ids) for ids in encoded if ids and max(ids) < self._sampled_ids]
 
     def _screen(self, text: str, params: SamplingParams) -> None:
         """Refuses a huge text from its beginning alone: tokenizing takes a second per megabyte."""
@@ -106,10 +139,10 @@ class Preparer:
         check_unicode(text)
         if params.truncate_prompt_tokens is not None:
             return
-        cut = max(_ALWAYS_COUNTED, 8 * self._max_model_len)
+        cut = max(_ALWAYS_COUNTED, 8 * self.max_model_len)
         while cut < len(text):
             count = len(tokenizer.encode(text[:cut])) - _CUT_MARGIN
-            if count >= self._max_model_len:
+            if count >= self.max_model_len:
                 raise self._too_long(f"over {count} tokens ({len(text)} characters)")
             cut *= 4
 
@@ -118,21 +151,22 @@ class Preparer:
             return []
         return self._tokenizer.encode_batch(texts, add_special_tokens=add_special_tokens)
 
-    def _fit(self, text: str | None, ids: list[int], params: SamplingParams) -> PreparedRequest:
+    def _fit(self, text: str | None, ids: list[int], checked: _Checked) -> PreparedRequest:
+        params, constraint = checked
         if params.truncate_prompt_tokens is not None:
             ids = ids[-params.truncate_prompt_tokens :]
         if not ids:
             raise RequestError("the prompt is empty")
-        room = self._max_model_len - len(ids)
+        room = self.max_model_len - len(ids)
         if room < 1:
             raise self._too_long(f"{len(ids)} tokens")
-        _check_range(ids, self._vocab_size, "the prompt")
-        return PreparedRequest(text, ids, params, min(params.max_tokens or room, room))
+        check_token_ids(ids, self._vocab_size, "the prompt")
+        return PreparedRequest(text, ids, params, min(params.max_tokens or room, room), constraint)
 
     def _too_long(self, length: str) -> RequestError:
         return RequestError(
             f"the prompt has {length}, but it and the answer must fit in "
-            f"{self._max_model_len} (max_model_len); shorten it or set truncate_prompt_tokens"
+            f"{self.max_model_len} (max_model_len); shorten it or set truncate_prompt_tokens"
         )
 
     def _need_tokenizer(self, what: str) -> Tokenizer:
@@ -183,7 +217,7 @@ def _token_ids(given: Any) -> list[int]:
     return list(map(int, ids)) if kinds else list(ids)
 
 
-def _check_range(ids: Sequence[int], size: int, where: str) -> None:
+def check_token_ids(ids: Sequence[int], size: int, where: str) -> None:
     if ids and (min(ids) < 0 or max(ids) >= size):
         outside = next(token for token in ids if not 0 <= token < size)
         raise RequestError(

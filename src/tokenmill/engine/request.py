@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 from tokenmill.engine.choice import Choice
+from tokenmill.engine.logprobs import PromptScores
 from tokenmill.engine.prompts import PreparedRequest
 from tokenmill.errors import TokenmillError
-from tokenmill.outputs import Logprob, RequestMetrics, RequestOutput
+from tokenmill.outputs import RequestMetrics, RequestOutput
 from tokenmill.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -32,14 +33,14 @@ class Request:
             for index in range(prepared.params.n)
         ]
         self.sequence_ids = range(0)  # one for each choice, given on submission
-        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-        if prepared.params.prompt_logprobs is not None:
-            self.prompt_logprobs = [None] * len(prepared.prompt_token_ids)
+        self.prompt_scores: PromptScores | None = None
         self.num_cached_tokens = 0
         self.arrival_time = time.monotonic()
+        self.scheduled_time: float | None = None
         self.first_token_time: float | None = None
         self.finished_time: float | None = None
         self.error: TokenmillError | None = None
+        self.on_change: Callable[[], None] | None = None  # for a reader in the writer's thread
         self.on_finish: Callable[[], None] | None = None
         self.lock = threading.Lock()
         self._open_choices = len(self.choices)
@@ -79,7 +80,7 @@ class Request:
                 request_id=self.id,
                 prompt=self.prepared.prompt,
                 prompt_token_ids=self.prepared.prompt_token_ids.copy(),
-                prompt_logprobs=self.prompt_logprobs,
+                prompt_logprobs=self.prompt_scores.read() if self.prompt_scores else None,
                 outputs=[choice.snapshot(*seen[choice.index]) for choice in self.choices],
                 finished=self.finished,
                 num_cached_tokens=self.num_cached_tokens,
@@ -109,6 +110,8 @@ class Request:
             changed, self._changed = self._changed, None
         if changed is not None:
             changed.set_result(None)
+        if self.on_change is not None:
+            self.on_change()
         if self.finished:
             self._announce_end()
 

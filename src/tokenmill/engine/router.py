@@ -1,22 +1,18 @@
 """Hands what each step reports to the requests that it belongs to."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
-from tokenmill.engine.choice import Choice, read_logprobs
+from tokenmill.engine.choice import Choice
+from tokenmill.engine.logprobs import PromptScores, read_logprobs
+from tokenmill.engine.report import StepReport
 from tokenmill.engine.request import Request
 from tokenmill.errors import EngineError, RequestError
+from tokenmill.runner.scores import TokenLogprobs
 from tokenmill.scheduler.scheduler import NewToken
 from tokenmill.text.decoding import TokenTexts
 from tokenmill.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from tokenmill.engine.core import StepReport
-    from tokenmill.runner.results import TokenLogprobs
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +22,12 @@ _NO_LOGITS = (
 )
 
 
+class OutputError(RequestError):
+    """A request has failed through no fault of its sender."""
+
+
 class Router:
-    """`open` comes before the engine hears of a request; the rest runs in the engine's thread."""
+    """`open` comes before the engine hears of a request; the rest runs in one thread."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._token_texts = TokenTexts(tokenizer) if tokenizer else None
@@ -37,13 +37,16 @@ class Router:
         self._unwanted: list[int] = []
 
     def open(self, request: Request) -> None:
+        prepared = request.prepared
+        if (count := prepared.params.prompt_logprobs) is not None:
+            length = len(prepared.prompt_token_ids)
+            request.prompt_scores = PromptScores(length, count, self._texts_for(request))
         for sequence_id, choice in zip(request.sequence_ids, request.choices, strict=True):
             self._open[sequence_id] = request, choice
 
     def on_step(self, report: StepReport) -> list[int]:
         """Returns the sequences that ended here, for reasons that the scheduler cannot see."""
-        for sequence_id, first_position, table in report.prompt_logprobs:
-            self._score_prompt(sequence_id, first_position, table)
+        self._note_prefills(report)
         now = time.monotonic()
         collecting = self._collecting
         for new in report.tokens:
@@ -52,6 +55,9 @@ class Router:
                 token_ids.append(new.token)
             else:
                 self._add_token(new, report.logprobs, now)
+        for sequence_id, reason in report.failures:
+            if request := self._request_of(sequence_id):
+                self._fail(request, RequestError(reason))
         unwanted, self._unwanted = self._unwanted, []
         return unwanted
 
@@ -82,7 +88,7 @@ class Router:
             return  # it ended while this step was in flight
         request, choice = self._open[new.sequence_id]
         if new.finish_reason == "error":
-            self._fail(request, RequestError(_NO_LOGITS))
+            self._fail(request, OutputError(_NO_LOGITS))
             return
         try:
             with request.lock:
@@ -107,27 +113,25 @@ class Router:
             self._collecting[new.sequence_id] = choice.token_ids
         request.announce()
 
-    def _score_prompt(self, sequence_id: int, first_position: int, table: TokenLogprobs) -> None:
-        if sequence_id not in self._open:
-            return
-        request, _ = self._open[sequence_id]
-        count, texts = request.prepared.params.prompt_logprobs, self._texts_for(request)
-        assert count is not None and request.prompt_logprobs is not None
-        try:
-            rows = [read_logprobs(table, row, count, texts) for row in range(len(table.ranks))]
-        except Exception as error:
-            self._fail(request, _unreadable(error))
-            return
-        with request.lock:
-            scored = request.prompt_logprobs.copy()  # snapshots share the list they were given
-            scored[first_position : first_position + len(rows)] = rows
-            request.prompt_logprobs = scored
+    def _note_prefills(self, report: StepReport) -> None:
+        for sequence_id in report.admitted:
+            if request := self._request_of(sequence_id):
+                request.scheduled_time = request.scheduled_time or report.launch_time
+        for sequence_id, first_position, table in report.prompt_logprobs:
+            if (request := self._request_of(sequence_id)) and request.prompt_scores:
+                with request.lock:
+                    request.prompt_scores.add(first_position, table)
+
+    def _request_of(self, sequence_id: int) -> Request | None:
+        return self._open[sequence_id][0] if sequence_id in self._open else None
 
     def _texts_for(self, request: Request) -> TokenTexts | None:
         return self._token_texts if request.prepared.params.detokenize else None
 
     def _fail(self, request: Request, error: RequestError) -> None:
-        logger.error("request %s failed: %s", request.id, error, exc_info=error.__cause__)
+        # A constraint's message may quote the request's text.
+        reason = error if isinstance(error, OutputError) else "its constraint cannot be met"
+        logger.error("request %s failed: %s", request.id, reason, exc_info=error.__cause__)
         for sequence_id in request.sequence_ids:
             self._close(sequence_id)
         self._unwanted += request.sequence_ids
@@ -138,7 +142,7 @@ class Router:
         self._collecting.pop(sequence_id, None)
 
 
-def _unreadable(cause: Exception) -> RequestError:
-    error = RequestError(f"cannot read the request's output: {type(cause).__name__}: {cause}")
+def _unreadable(cause: Exception) -> OutputError:
+    error = OutputError(f"cannot read the request's output: {type(cause).__name__}: {cause}")
     error.__cause__ = cause
     return error

@@ -1,7 +1,6 @@
 """From a model's name to a running engine, with every cheap check before the download."""
 
 import logging
-from pathlib import Path
 
 from tokenmill.checkpoint.config import load_config
 from tokenmill.checkpoint.generation import GenerationConfig, load_generation_config
@@ -10,6 +9,8 @@ from tokenmill.config.sampling import MAX_EOS_IDS, SamplingParams
 from tokenmill.config.settings import Settings
 from tokenmill.engine.core import Engine
 from tokenmill.engine.frontend import Frontend
+from tokenmill.engine.sequencer import Sequencer
+from tokenmill.engine.traits import ModelTraits
 from tokenmill.errors import ModelError, RequestError
 from tokenmill.models.factory import check_supported
 from tokenmill.runner.device import check_machine
@@ -19,48 +20,68 @@ from tokenmill.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 
+class Startup:
+    """Making one runs the cheap checks; `load_engine` does the rest."""
+
+    def __init__(self, model: str, settings: Settings, timer: PhaseTimer) -> None:
+        self._model, self._settings, self._timer = model, settings, timer
+        check_machine(settings)
+        timer.mark("machine check")
+
+        self._folder = folder = locate(model, revision=settings.revision, weights=False)
+        self._config = config = load_config(
+            folder, overrides=settings.hf_overrides, trust_remote_code=settings.trust_remote_code
+        )
+        check_supported(config)
+        generation = load_generation_config(folder, config)
+        sampling_defaults = _sampling_defaults(generation, settings)
+        timer.mark("config")
+
+        self.tokenizer = None
+        if not settings.skip_tokenizer_init:
+            if settings.tokenizer not in (None, model):
+                folder = locate(str(settings.tokenizer), revision=None, weights=False)
+            self.tokenizer = Tokenizer(folder, trust_remote_code=settings.trust_remote_code)
+        vocab_size = config.get_text_config().vocab_size
+        self.traits = ModelTraits(
+            tokenizer_folder=str(folder) if self.tokenizer else None,
+            vocab_size=vocab_size,
+            eos_ids=_eos_ids(generation, self.tokenizer, vocab_size),
+            sampling_defaults=sampling_defaults,
+        )
+        self.grammars = self.traits.grammars(self.tokenizer)
+        timer.mark("tokenizer")
+
+    def load_engine(self) -> Engine:
+        folder = self._folder
+        if self._settings.load_format != "dummy":
+            # A snapshot's folder is named after its commit, which holds if the branch moves.
+            folder = locate(self._model, revision=folder.name, weights=True)
+            self._timer.mark("download")
+        return Engine(
+            folder,
+            self._config,
+            self._settings,
+            vocab_size=self.tokenizer.size if self.tokenizer else None,
+            timer=self._timer,
+            grammars=self.grammars,
+        )
+
+
 def start(model: str, settings: Settings, timer: PhaseTimer) -> Frontend:
-    check_machine(settings)
-    timer.mark("machine check")
-
-    folder = locate(model, revision=settings.revision, weights=False)
-    config = load_config(
-        folder, overrides=settings.hf_overrides, trust_remote_code=settings.trust_remote_code
-    )
-    check_supported(config)
-    generation = load_generation_config(folder, config)
-    sampling_defaults = _sampling_defaults(generation, settings)
-    timer.mark("config")
-
-    tokenizer = _load_tokenizer(model, folder, settings)
-    eos_ids = _eos_ids(generation, tokenizer, config.get_text_config().vocab_size)
-    timer.mark("tokenizer")
-
-    if settings.load_format != "dummy":
-        # A snapshot's folder is named after its commit, which holds if the branch moves meanwhile.
-        folder = locate(model, revision=folder.name, weights=True)
-        timer.mark("download")
-
-    vocab_size = tokenizer.size if tokenizer else None
+    """An engine in a thread of this process."""
+    startup = Startup(model, settings, timer)
+    engine, traits, tokenizer = startup.load_engine(), startup.traits, startup.tokenizer
     frontend = Frontend(
-        Engine(folder, config, settings, vocab_size=vocab_size, timer=timer),
+        engine,
         tokenizer,
-        eos_ids=eos_ids,
-        sampling_defaults=sampling_defaults,
-        seed=settings.seed,
-        timer=timer,
+        traits.preparer(tokenizer, startup.grammars, engine.info.max_model_len),
+        Sequencer(traits.eos_ids, settings.seed),
+        timer,
     )
     timer.mark("engine thread")
     logger.info("ready in %s", timer.summary())
     return frontend
-
-
-def _load_tokenizer(model: str, folder: Path, settings: Settings) -> Tokenizer | None:
-    if settings.skip_tokenizer_init:
-        return None
-    if settings.tokenizer not in (None, model):
-        folder = locate(str(settings.tokenizer), revision=None, weights=False)
-    return Tokenizer(folder, trust_remote_code=settings.trust_remote_code)
 
 
 def _eos_ids(

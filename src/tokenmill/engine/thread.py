@@ -11,12 +11,13 @@ from copy import copy
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from tokenmill.engine.report import StepReport
 from tokenmill.errors import EngineError
 from tokenmill.scheduler.scheduler import SchedulerStats
 from tokenmill.scheduler.sequence import SequenceSpec
 
 if TYPE_CHECKING:
-    from tokenmill.engine.core import Engine, StepReport
+    from tokenmill.engine.core import Engine
 
 logger = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ own text is then cut off.
 generation ends, and raises when stray bytes follow a character made of byte tokens.
 """
 
+import re
 from collections.abc import Sequence
 
 from tokenmill.text.tokenizer import Tokenizer
@@ -16,15 +17,31 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"
 # Tokens that have not made a whole character by now never will; waiting on would be quadratic.
 _MAX_PENDING = 32
 
+# Byte-level vocabularies spell a visible byte as itself, and the others as U+0100 and up.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(code): byte for code, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)), 256)
+}
+
 
 class IncrementalDecoder:
-    """Turns tokens into text as they arrive, and never gives out part of a character."""
+    """Turns tokens into text as they arrive, and never gives out part of a character.
+
+    The special tokens in `keep` are shown whatever `skip_special_tokens` says.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        *,
+        skip_special_tokens: bool,
+        keep: frozenset[int] = frozenset(),
     ) -> None:
         self._tokenizer = tokenizer
-        self._skip_special_tokens = skip_special_tokens
+        self._hidden = tokenizer.special_ids if skip_special_tokens else frozenset()
+        if keep:
+            self._hidden -= keep
         self._pending: list[int] = []
         self._context: list[int] = []
         self._context_text = ""
@@ -50,7 +67,7 @@ class IncrementalDecoder:
 
     def finish(self, tokens: list[int]) -> str:
         """The same text as pushing each token and flushing, usually from a single decode."""
-        text = self.peek(self._pending + tokens)
+        text = self.peek(self._pending + self._shown(tokens))
         if _BROKEN not in text:
             return text
         # One stray byte token spoils the whole run of byte tokens around it; pushing contains it.
@@ -71,10 +88,10 @@ class IncrementalDecoder:
         return True
 
     def _shown(self, tokens: list[int]) -> list[int]:
-        return self._tokenizer.shown(tokens, skip_special_tokens=self._skip_special_tokens)
+        return self._tokenizer.shown(tokens, self._hidden)
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special_tokens)
+        return self._tokenizer.decode(tokens, skip_special_tokens=False)
 
 
 class TokenTexts(dict[int, str]):
@@ -87,3 +104,22 @@ class TokenTexts(dict[int, str]):
     def __missing__(self, token: int) -> str:
         text = self[token] = self._decoder.peek([token])
         return text
+
+
+class TokenBytes(dict[int, bytes]):
+    """Each token's bytes, which may be only part of a character. Filled on demand."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._texts = TokenTexts(tokenizer)
+
+    def __missing__(self, token: int) -> bytes:
+        text = self._texts[token]
+        piece = self._tokenizer.hf.convert_ids_to_tokens(token) if _BROKEN in text else ""
+        if byte_token := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            self[token] = bytes.fromhex(byte_token[1])
+        elif piece and _BYTE_OF.keys() >= set(piece):
+            self[token] = bytes(_BYTE_OF[letter] for letter in piece)
+        else:
+            self[token] = text.encode()
+        return self[token]

@@ -1,6 +1,6 @@
 """A model's tokenizer, reduced to what the engine needs."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,9 @@ class Tokenizer:
         self.size: int = max(vocabulary, default=0) + 1  # len() falls short if ids skip
         self.eos_token_id: int | None = self.hf.eos_token_id
         added = self.hf.added_tokens_decoder
-        self._special_ids = {token for token in added if added[token].special}
-        self._special_ids.update(self.hf.all_special_ids)
-        if self._special_ids.union(added).issuperset(vocabulary):  # transformers made an empty one
+        special = frozenset(token for token in added if added[token].special)
+        self.special_ids: frozenset[int] = special.union(self.hf.all_special_ids)
+        if self.special_ids.union(added).issuperset(vocabulary):  # transformers made an empty one
             raise ModelError(
                 f"the tokenizer in {folder} has no vocabulary: tokenizer.json seems to be missing"
             )
@@ -60,15 +60,14 @@ class Tokenizer:
         return text, self.encode(text, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
-        shown = self.shown(ids, skip_special_tokens=skip_special_tokens)
+        shown = self.shown(ids, self.special_ids if skip_special_tokens else ())
         if self._backend is None:
             return str(self.hf.decode(shown, clean_up_tokenization_spaces=False))
         return str(self._backend.decode(shown, skip_special_tokens=False))
 
-    def shown(self, ids: Sequence[int], *, skip_special_tokens: bool) -> list[int]:
-        """Those of `ids` that stand for text."""
+    def shown(self, ids: Sequence[int], hidden: Container[int]) -> list[int]:
+        """Those of `ids` that exist and are not `hidden`."""
         size = self.size
-        hidden = self._special_ids if skip_special_tokens else ()
         return [token for token in ids if 0 <= token < size and token not in hidden]
 
 

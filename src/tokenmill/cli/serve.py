@@ -1,0 +1,58 @@
+"""`tokenmill serve`: an OpenAI-compatible server."""
+
+import logging
+import os
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tokenmill.cli.options import ModelArgument, with_server_settings
+from tokenmill.cli.terminal import set_up_logging, show_log_of
+from tokenmill.config.declare import options_of
+from tokenmill.config.files import read_text
+from tokenmill.config.serving import API_KEY_VARIABLES, ServerSettings
+from tokenmill.config.settings import Settings
+from tokenmill.errors import SettingsError
+
+_EXIT_WAIT_S = 1.5
+
+
+@with_server_settings
+def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
+    """Serve a model over HTTP, with OpenAI's API."""
+    if os.name != "posix":
+        raise SettingsError("the server runs on Linux and macOS; on Windows, use WSL")
+    own = {name: settings.pop(name) for name in options_of(ServerSettings) if name in settings}
+    server = _complete(ServerSettings(**own))
+    engine = Settings(**settings)
+    set_up_logging(verbose=True)
+    show_log_of("uvicorn.error", logging.WARNING)
+    show_log_of("uvicorn.access", logging.INFO)
+
+    from tokenmill.server.run import serve as run_server  # takes a second
+
+    exit_code = 1
+    try:
+        run_server(model, engine, server)
+        exit_code = 0
+    finally:
+        # Python would wait for any worker thread that is still tokenizing or compiling.
+        last_resort = threading.Timer(_EXIT_WAIT_S, os._exit, [exit_code])
+        last_resort.daemon = True
+        if threading.active_count() > 1:
+            last_resort.start()
+
+
+def _complete(server: ServerSettings) -> ServerSettings:
+    """With the key from the environment, and the template from its file."""
+    from_environment = [key for name in API_KEY_VARIABLES if (key := os.environ.get(name))]
+    template = server.chat_template
+    if template is not None and "{" not in template:
+        template = read_text(Path(template).expanduser())
+        if not template.strip():
+            raise SettingsError(f"the chat template {server.chat_template} is empty")
+    keys = server.api_key or from_environment[:1]
+    if not all(key.strip() for key in keys):
+        raise SettingsError("an API key cannot be blank")
+    return replace(server, api_key=keys, chat_template=template)

@@ -1,0 +1,13 @@
+"""Keeping the garbage collector from pausing streams."""
+
+import gc
+
+# A step's short-lived objects must not start a collection by themselves.
+_YOUNG_OBJECTS = 20_000
+
+
+def settle_garbage() -> None:
+    """Call once start-up is over. A collection that visits all of it takes tenths of a second."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)

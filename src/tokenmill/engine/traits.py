@@ -1,0 +1,31 @@
+"""What a front end must know of a model, beside its tokenizer."""
+
+from dataclasses import dataclass
+
+from tokenmill.engine.prompts import Preparer
+from tokenmill.text.grammar import Grammars
+from tokenmill.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ModelTraits:
+    tokenizer_folder: str | None
+    vocab_size: int  # rows of the embedding
+    eos_ids: frozenset[int]
+    sampling_defaults: dict[str, float]
+
+    def grammars(self, tokenizer: Tokenizer | None) -> Grammars | None:
+        if tokenizer is None:
+            return None
+        return Grammars(tokenizer, self.eos_ids, min(self.vocab_size, tokenizer.size))
+
+    def preparer(
+        self, tokenizer: Tokenizer | None, grammars: Grammars | None, max_model_len: int
+    ) -> Preparer:
+        return Preparer(
+            tokenizer,
+            grammars,
+            vocab_size=self.vocab_size,
+            max_model_len=max_model_len,
+            sampling_defaults=self.sampling_defaults,
+        )

@@ -1,0 +1,1 @@
+"""The bodies of requests. Unknown fields are ignored, and null stands for the default."""

@@ -1,0 +1,121 @@
+"""Running requests on the engine's process, from the event loop."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from functools import partial
+
+from tokenmill.engine.process.messages import Stepped
+from tokenmill.engine.process.parent import EngineProcess
+from tokenmill.engine.request import Request
+from tokenmill.engine.router import Router
+from tokenmill.engine.sequencer import Sequencer
+from tokenmill.errors import EngineError, TokenmillError
+from tokenmill.server.errors import ApiError
+from tokenmill.server.limits import Allowance
+from tokenmill.server.metrics import Metrics
+
+
+class Job:
+    """The engine requests behind one reply."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self.requests = requests
+        self._unfinished = len(requests)
+        self._changed = asyncio.Event()
+        self.error: TokenmillError | None = None
+        for request in requests:
+            request.on_change = self._changed.set
+
+    @property
+    def finished(self) -> bool:
+        return self.error is not None or not self._unfinished
+
+    async def change(self) -> None:
+        """Waits for one since the last call: new tokens if streamed, or else an end."""
+        await self._changed.wait()
+        self._changed.clear()
+
+    def note_end(self, request: Request) -> None:
+        self._unfinished -= 1
+        self.error = self.error or request.error
+
+
+class Service:
+    """`capacity` is how many sequences may be open, from submission to the reply's last byte."""
+
+    def __init__(
+        self,
+        engine: EngineProcess,
+        router: Router,
+        sequencer: Sequencer,
+        metrics: Metrics,
+        capacity: int,
+    ) -> None:
+        self.metrics = metrics
+        self._engine = engine
+        self._router = router
+        self._sequencer = sequencer
+        self._sequences = Allowance(capacity, "the server's queue is full (max_queued_requests)")
+        self._refusal: EngineError | None = None
+        engine.on_step = self._on_step
+        engine.ended.add_done_callback(lambda ended: self._on_stop(ended.result()))
+
+    def check_health(self) -> None:
+        if self._refusal is not None:
+            raise copy(self._refusal)
+
+    def check_room(self) -> None:
+        """Refuses a request before any work has been spent on it."""
+        self.check_health()
+        self._sequences.check(1)
+
+    def stop_accepting(self) -> None:
+        self._refusal = self._refusal or EngineError("the server is shutting down")
+
+    @contextmanager
+    def running(self, requests: Sequence[Request]) -> Iterator[Job]:
+        """Takes requests that differ only in their prompts. Leaving aborts what is unfinished."""
+        self.check_health()
+        count = sum(len(request.choices) for request in requests)
+        if count > self._sequences.size:
+            raise ApiError(
+                400,
+                f"the request has {count} sequences, and the server holds {self._sequences.size} "
+                "(max_num_seqs plus max_queued_requests)",
+            )
+        with self._sequences.holding(count):
+            job = self._submit(requests)
+            try:
+                yield job
+            finally:
+                self.abort(job)
+
+    def abort(self, job: Job) -> None:
+        ids = [each for r in job.requests if not r.finished for each in r.sequence_ids]
+        if ids:
+            self._engine.abort(ids)
+            self._router.on_abort(ids)
+
+    def _submit(self, requests: Sequence[Request]) -> Job:
+        job = Job(requests)
+        self._engine.add([self._sequencer.number(request) for request in requests])
+        for request in requests:
+            request.on_finish = partial(self._on_finish, job, request)
+            self._router.open(request)
+            self.metrics.on_open(request)
+        return job
+
+    def _on_step(self, step: Stepped) -> None:
+        self.metrics.on_step(step.report, step.stats)
+        if unwanted := self._router.on_step(step.report):
+            self._engine.abort(unwanted)
+
+    def _on_finish(self, job: Job, request: Request) -> None:
+        job.note_end(request)
+        self.metrics.on_finish(request)
+
+    def _on_stop(self, error: EngineError) -> None:
+        self._refusal = error
+        self._router.on_stop(error)

@@ -1,0 +1,74 @@
+"""Loaded into both processes of a test's server, so that the test can meddle with them."""
+
+import gc
+import os
+import signal
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+CONTROLS = Path(os.environ["TOKENMILL_TEST_CONTROLS"])
+
+
+def rig_engine():
+    while (CONTROLS / "hold-start").exists():
+        time.sleep(0.01)
+    from tokenmill.engine.core import Engine
+
+    step = Engine.step
+
+    def controlled_step(engine):
+        while (CONTROLS / "hold").exists():
+            time.sleep(0.01)
+        if (CONTROLS / "slow").exists():
+            time.sleep(0.02)
+        if (CONTROLS / "fault").exists():
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        return step(engine)
+
+    Engine.step = controlled_step
+    watch_collections("engine")
+
+
+def rig_server():
+    """A `cache_salt` of "say:TEXT" makes the model write TEXT. Two others break a request."""
+    from tokenmill.server.model import ServedModel
+    from tokenmill.text.constraint import Constraint
+    from tokenmill.text.stop_strings import StopStringFilter
+
+    prepare, push = ServedModel.prepare, StopStringFilter.push
+
+    def scripted_prepare(model, prompts, params, fields, **options):
+        prepared = prepare(model, prompts, params, fields, **options)
+        salt = fields.cache_salt or ""
+        if salt.startswith("say:"):
+            ids = model.text.tokenizer.encode(salt[4:], add_special_tokens=False)
+            grammar = "start: " + " ".join(f"<[{token}]>" for token in ids)
+        elif salt == "broken grammar":
+            grammar = "start: nothing"
+        else:
+            return prepared
+        return [replace(each, constraint=Constraint(grammar)) for each in prepared]
+
+    def faulty_push(stops, piece, **options):
+        return 1 / 0 if "broken text" in stops._stop_strings else push(stops, piece, **options)
+
+    ServedModel.prepare, StopStringFilter.push = scripted_prepare, faulty_push
+    watch_collections("server")
+
+
+def watch_collections(name):
+    """On SIGUSR1, notes how many objects a full collection would visit, and how many not."""
+
+    def note(*_):
+        (CONTROLS / "partial").write_text(f"{len(gc.get_objects())} {gc.get_freeze_count()}")
+        (CONTROLS / "partial").rename(CONTROLS / f"objects-{name}")
+
+    signal.signal(signal.SIGUSR1, note)
+
+
+if "tokenmill.engine.process.child" in sys.orig_argv:
+    rig_engine()
+elif "serve" in sys.orig_argv:
+    rig_server()
