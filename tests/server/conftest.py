@@ -6,7 +6,7 @@ from tests.support.tiny_models import write_tiny_model
 from tests.support.tiny_tokenizers import write_byte_level
 
 TEMPLATE = """{{ bos_token }}
-{%- if tools %}Call with <tool_call>{"name": ..., "arguments": ...}</tool_call>: {{ tools | tojson }}
+{%- if tools %}Use <tool_call>{"name": ..., "arguments": ...}</tool_call>: {{ tools | tojson }}
 {% endif %}
 {%- for message in messages %}
 {%- if message.role not in ["system", "user", "assistant", "tool"] %}

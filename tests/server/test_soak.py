@@ -12,8 +12,8 @@ MALFORMED = [
     {"max_tokens": -1},
     {"n": 10**6},
     {"stop_token_ids": [10**6]},
-    {"guided_json": {"type": "whale"}},
-    {"guided_regex": "("},
+    {"guided_json": {"type": "whale"}, "tool_choice": "auto"},
+    {"guided_regex": "(", "tool_choice": "auto"},
     {"temperature": "warm"},
     {"prompt": "x" * 9000, "messages": [{"role": "user", "content": "x" * 9000}]},
 ]
@@ -67,8 +67,8 @@ def send(server, seed):
 
 
 @pytest.mark.slow
-def test_five_thousand_mixed_requests_leave_nothing_behind(model_folder):
-    flags = ["--device", "cpu", "--dtype", "float32", "--kv-cache-max-tokens", "2048", "--max-model-len", "1024"]
+def test_five_thousand_mixed_requests_leave_nothing_behind(model_folder, small):
+    flags = *small, "--kv-cache-max-tokens", 2048, "--max-model-len", 1024
     kinds, megabytes = Counter(), []
     with (
         serving(model_folder, *flags, rigged=False, OMP_NUM_THREADS="1") as server,

@@ -13,6 +13,7 @@ from tokenmill.bench import figures
 from tokenmill.bench.driver import Run
 from tokenmill.bench.floor import Ceilings, time_floor
 from tokenmill.engine.info import EngineInfo
+from tokenmill.version import __version__
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def build_report(
         "engine": {
             "model": model,
             "backend": "tokenmill",
-            "version": _version("tokenmill"),
+            "version": __version__,
             "dtype": info.dtype,
             "kv_cache_dtype": info.kv_cache_format,
             "quantization": None if info.weight_format == info.dtype else info.weight_format,
@@ -84,7 +85,8 @@ def bytes_in_use(device: torch.device) -> int:
 
 
 def versions() -> dict[str, str]:
-    found = {name: _version(name) for name in ("tokenmill", "torch", "triton", "transformers")}
+    found = {"tokenmill": __version__}
+    found |= {name: _version(name) for name in ("torch", "triton", "transformers")}
     found["python"] = platform.python_version()
     if torch.version.cuda and torch.cuda.is_available():
         found["cuda"] = torch.version.cuda

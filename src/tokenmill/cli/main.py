@@ -3,7 +3,6 @@
 import io
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
@@ -15,6 +14,7 @@ from tokenmill.cli.generate import generate
 from tokenmill.cli.serve import serve
 from tokenmill.cli.terminal import set_up_logging, tell
 from tokenmill.errors import TokenmillError
+from tokenmill.version import __version__
 
 
 class _GroupedHelp(TyperCommand):
@@ -53,7 +53,7 @@ for _command in (*app.registered_commands, *bench.app.registered_commands):
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"tokenmill {version('tokenmill')}")
+        print(f"tokenmill {__version__}")
         raise typer.Exit
 
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -27,11 +26,12 @@ from tokenmill.server.schemas.completions import CompletionRequest
 from tokenmill.server.schemas.tokens import DetokenizeRequest, TokenizeRequest
 from tokenmill.server.service import Service
 from tokenmill.server.tokens import detokenize, tokenize
+from tokenmill.version import __version__
 
 
 def build_app(model: ServedModel, service: Service, settings: ServerSettings) -> FastAPI:
     # No /docs: that page would load its scripts from another site.
-    app = FastAPI(title="tokenmill", version=version("tokenmill"), docs_url=None, redoc_url=None)
+    app = FastAPI(title="tokenmill", version=__version__, docs_url=None, redoc_url=None)
     bodies = Bodies(app)
     _add_work_routes(app, bodies, model, service, Intake(settings))
     _add_model_routes(app, model)
