@@ -1,8 +1,8 @@
 """How one request's tokens are chosen, and when it ends."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from copy import copy
+from dataclasses import dataclass
 
 from tokenmill.config.declare import option, options_of, unknown_key, validated
 from tokenmill.config.kinds import TOKEN_ID, Integer, LogitBias, Number, Several, Switch, Text
@@ -149,9 +149,9 @@ class SamplingParams:
 
     def inherit(self, defaults: Mapping[str, float]) -> "SamplingParams":
         """Fill what was left at None from `defaults`, else with the neutral value."""
-        inherited: dict[str, Any] = {
-            name: neutral if defaults.get(name) is None else defaults[name]
-            for name, neutral in NEUTRAL.items()
-            if getattr(self, name) is None
-        }
-        return replace(self, **inherited) if inherited else self
+        filled = copy(self)  # `replace` would check every field again
+        for name, neutral in NEUTRAL.items():
+            if getattr(self, name) is None:
+                default = defaults.get(name)
+                object.__setattr__(filled, name, neutral if default is None else default)
+        return filled

@@ -24,6 +24,7 @@ class Choice:
         self._shown_tokens = prepared.shown_tokens
         self._tokenizer = tokenizer if params.detokenize else None
         self._decoder: IncrementalDecoder | None = None
+        self._num_decoded = 0
         self._decodes_each_token = streaming or bool(params.stop)
         self._stops = None
         if params.stop:
@@ -39,25 +40,30 @@ class Choice:
         """Takes a token and the scheduler's verdict on it. A stop string may overrule that."""
         self.token_ids.append(token)
         keep_stop_token = stop_token is not None and self._params.include_stop_str_in_output
-        shown = finish_reason != "stop" or keep_stop_token
-        if shown and self._decodes_each_token and (decoder := self._get_decoder()):
-            self._extend_text(decoder.push(token))
+        if finish_reason is not None or self._decodes_each_token:
+            self.catch_up(hide_last=finish_reason == "stop" and not keep_stop_token)
         if finish_reason is not None and self.finish_reason is None:
             self.stop_reason = stop_token
-            self.finish(finish_reason, show_last_token=shown)
+            self.finish(finish_reason)
+
+    def catch_up(self, *, hide_last: bool = False) -> None:
+        """Brings `text` up to date with tokens that were only collected."""
+        tokens = self.token_ids[self._num_decoded :]
+        self._num_decoded += len(tokens)
+        if hide_last:
+            tokens.pop()
+        if tokens and (decoder := self._get_decoder()):
+            self._extend_text(decoder.extend(tokens))
 
     def add_logprobs(self, token: int, logprobs: dict[int, Logprob]) -> None:
         assert self.logprobs is not None
         self.logprobs.append(logprobs)
         self.cumulative_logprob += logprobs[token].logprob
 
-    def finish(self, reason: str, *, show_last_token: bool = True) -> None:
-        if decoder := self._get_decoder():
-            if self._decodes_each_token:
-                self._extend_text(decoder.flush())
-            else:
-                shown = self.token_ids if show_last_token else self.token_ids[:-1]
-                self.text = decoder.finish(shown)
+    def finish(self, reason: str) -> None:
+        self.catch_up()
+        if self._decoder is not None:
+            self._extend_text(self._decoder.flush())
         if self._stops is not None:
             self.text += self._stops.flush()
         self.finish_reason = self.finish_reason or reason

@@ -20,7 +20,7 @@ class Request:
     """Nothing is queued for readers. They wait for a change and then take a snapshot, so a slow
     one gets several steps' tokens at once and costs no memory.
 
-    Writers hold `lock`, except to append tokens that nobody may read before the request ends.
+    Writers hold `lock`, except to append a token that needs no other work.
     """
 
     def __init__(
@@ -40,7 +40,6 @@ class Request:
         self.first_token_time: float | None = None
         self.finished_time: float | None = None
         self.error: TokenmillError | None = None
-        self.on_change: Callable[[], None] | None = None  # for a reader in the writer's thread
         self.on_finish: Callable[[], None] | None = None
         self.lock = threading.Lock()
         self._open_choices = len(self.choices)
@@ -110,8 +109,6 @@ class Request:
             changed, self._changed = self._changed, None
         if changed is not None:
             changed.set_result(None)
-        if self.on_change is not None:
-            self.on_change()
         if self.finished:
             self._announce_end()
 

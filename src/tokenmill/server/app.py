@@ -33,7 +33,7 @@ def build_app(model: ServedModel, service: Service, settings: ServerSettings) ->
     # No /docs: that page would load its scripts from another site.
     app = FastAPI(title="tokenmill", version=__version__, docs_url=None, redoc_url=None)
     bodies = Bodies(app)
-    _add_work_routes(app, bodies, model, service, Intake(settings))
+    _add_work_routes(app, bodies, model, service, Intake(settings, service.pacer))
     _add_model_routes(app, model)
     _add_status_routes(app, model, service)
     for kind in (ApiError, HTTPException, TokenmillError, Exception):

@@ -5,12 +5,13 @@ from typing import TypeVar
 
 import msgspec
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from tokenmill.server.errors import ApiError
 from tokenmill.server.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, MAX_JSON_VALUES
+from tokenmill.server.schemas.base import Body
 
-Schema = TypeVar("Schema", bound=BaseModel)
+Schema = TypeVar("Schema", bound=Body)
 
 _SLICE_BYTES = 2**18  # between slices, other threads get the interpreter
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))

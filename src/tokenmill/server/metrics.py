@@ -1,33 +1,22 @@
 """Prometheus metrics, under the names that vLLM's and TensorRT-LLM's dashboards query."""
 
 import time
-from collections.abc import Iterator, Sequence
-from copy import copy
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import Any
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    Metric,
-    ProcessCollector,
-    generate_latest,
-)
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from tokenmill.engine.report import StepReport
 from tokenmill.engine.request import Request
 from tokenmill.scheduler.scheduler import SchedulerStats
 
-_PREFIX = "vllm:"
-
-
-def _scale(steps: Sequence[float], powers: range) -> list[float]:
-    return [float(f"{step}e{power}") for power in powers for step in steps]
-
-
-_SECONDS = _scale((1, 2.5, 5, 7.5), range(-3, 4))
-_COUNTS = _scale((1, 2, 5), range(7))
+_SECONDS = [float(f"{step}e{power}") for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
+_COUNTS = [float(f"{step}e{power}") for power in range(7) for step in (1, 2, 5)]
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
     "inter_token_latency_seconds": "From one token of a choice to its next.",
@@ -55,39 +44,34 @@ _INSTEAD_IN_TRTLLM = {
 }
 
 
+class _Histogram:
+    """Unlike prometheus_client's, it takes a whole batch's equal gaps in one call."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, value)] += times
+        self.sum += value * times
+
+    def buckets(self) -> list[tuple[str, float]]:
+        return list(zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True))
+
+
 class Metrics:
     """Belongs to the event loop."""
 
     def __init__(self, model_name: str, stats: SchedulerStats) -> None:
-        self._registry = registry = CollectorRegistry()
-        self._load = _Load(model_name, stats)
-        registry.register(self._load)
         self._model_name = model_name
+        self._stats = stats
         self._histograms = {
-            name: Histogram(
-                name,
-                meaning,
-                ["model_name"],
-                registry=registry,
-                buckets=_SECONDS if name.endswith("seconds") else _COUNTS,
-            ).labels(model_name)
-            for name, meaning in _HISTOGRAMS.items()
+            name: _Histogram(_SECONDS if name.endswith("seconds") else _COUNTS)
+            for name in _HISTOGRAMS
         }
-        self._prompt_tokens, self._generation_tokens = (
-            Counter(name, meaning, ["model_name"], registry=registry).labels(model_name)
-            for name, meaning in [
-                ("prompt_tokens", "Tokens in prompts that have been computed."),
-                ("generation_tokens", "Tokens generated."),
-            ]
-        )
-        self._endings = Counter(
-            "request_success",
-            "Choices that have ended.",
-            ["model_name", "finished_reason"],
-            registry=registry,
-        )
-        for reason in ("stop", "length", "abort", "error"):
-            self._endings.labels(model_name, reason)
+        self._prompt_tokens = self._generation_tokens = 0
+        self._endings = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self._process = ProcessCollector(registry=None)
         self._unanswered: dict[int, Request] = {}  # by sequence, as is the next
         self._last_token_time: dict[int, float] = {}
@@ -96,28 +80,26 @@ class Metrics:
         self._unanswered |= dict.fromkeys(request.sequence_ids, request)
 
     def on_step(self, report: StepReport, stats: SchedulerStats) -> None:
-        self._load.stats = stats
+        self._stats = stats
         now, last_times = time.monotonic(), self._last_token_time
-        observe_gap = self._histograms["inter_token_latency_seconds"].observe
-        wanted = 0  # tokens still come for a while after a stop string or an abort
-        for new in report.tokens:
-            if (last := last_times.get(new.sequence_id)) is not None:
-                observe_gap(now - last)
-            elif (request := self._unanswered.pop(new.sequence_id, None)) is not None:
-                self._observe(time_to_first_token_seconds=now - request.arrival_time)
-                if new.sequence_id == request.sequence_ids.start:
-                    self._prompt_tokens.inc(len(request.prepared.prompt_token_ids))
-            else:
-                continue
-            last_times[new.sequence_id] = now
-            wanted += 1
-        self._generation_tokens.inc(wanted)
+        # Tokens that still come after a stop string or an abort are in neither of these.
+        sequences = {new.sequence_id for new in report.tokens}
+        continued, begun = last_times.keys() & sequences, self._unanswered.keys() & sequences
+        for last, count in Counter(map(last_times.__getitem__, continued)).items():
+            self._histograms["inter_token_latency_seconds"].observe(now - last, count)
+        for sequence_id in begun:
+            request = self._unanswered.pop(sequence_id)
+            self._observe(time_to_first_token_seconds=now - request.arrival_time)
+            if sequence_id == request.sequence_ids.start:
+                self._prompt_tokens += len(request.prepared.prompt_token_ids)
+        last_times |= dict.fromkeys(continued | begun, now)
+        self._generation_tokens += len(continued) + len(begun)
 
     def on_finish(self, request: Request) -> None:
         for sequence_id, choice in zip(request.sequence_ids, request.choices, strict=True):
             self._unanswered.pop(sequence_id, None)
             self._last_token_time.pop(sequence_id, None)
-            self._endings.labels(self._model_name, choice.finish_reason).inc()
+            self._endings[str(choice.finish_reason)] += 1
             self._observe(request_generation_tokens=len(choice.token_ids))
         longest = max(len(choice.token_ids) for choice in request.choices)
         self._observe(
@@ -140,63 +122,48 @@ class Metrics:
             self._observe(request_time_per_output_token_seconds=(last - first) / (longest - 1))
 
     def for_vllm(self) -> bytes:
-        families = list(self._process.collect())
-        for family in self._registry.collect():
-            names = filter(None, [family.name, _ALSO_IN_VLLM.get(family.name)])
-            families += [_renamed(family, _PREFIX + name) for name in names]
-        return generate_latest(_Listed(families))
+        def names(name: str) -> list[str]:
+            return [f"vllm:{each}" for each in (name, _ALSO_IN_VLLM.get(name)) if each]
+
+        return _exposition([*self._families(names), *self._process.collect()])
 
     def for_trtllm(self) -> bytes:
-        families = [
-            _renamed(family, "trtllm_" + _INSTEAD_IN_TRTLLM.get(family.name, family.name))
-            for family in self._registry.collect()
-        ]
-        return generate_latest(_Listed(families))
+        families = self._families(lambda name: [f"trtllm_{_INSTEAD_IN_TRTLLM.get(name, name)}"])
+        return _exposition(list(families))
 
     def _observe(self, **values: float) -> None:
         for name, value in values.items():
             self._histograms[name].observe(value)
 
-
-class _Load(Collector):
-    """The scheduler's numbers, as of its last step."""
-
-    def __init__(self, model_name: str, stats: SchedulerStats) -> None:
-        self._model_name = model_name
-        self.stats = stats
-
-    def collect(self) -> Iterator[Metric]:
-        stats, gauge, counter = self.stats, GaugeMetricFamily, CounterMetricFamily
-        used = 1 - stats.free_pages / stats.total_pages
-        queried, hit = stats.prompt_tokens_queried, stats.prompt_tokens_hit
-        for kind, name, meaning, value in [
-            (gauge, "num_requests_running", "Sequences in the batch.", stats.running),
-            (gauge, "num_requests_waiting", "Sequences in the queue.", stats.waiting),
-            (gauge, "kv_cache_usage_perc", "Pages in use, from 0 to 1.", used),
-            (gauge, "gpu_prefix_cache_hit_rate", "Hits over queries.", hit / max(queried, 1)),
-            (counter, "prefix_cache_queries", "Prompt tokens looked up.", queried),
-            (counter, "prefix_cache_hits", "Prompt tokens found in the cache.", hit),
-            (counter, "num_preemptions", "Sequences put back in the queue.", stats.preemptions),
-        ]:
-            family = kind(name, meaning, labels=["model_name"])
-            family.add_metric([self._model_name], value)
+    def _families(self, spellings: Callable[[str], list[str]]) -> Iterator[Metric]:
+        for kind, name, meaning, value in self._readings():
+            for spelling in spellings(name):
+                family = kind(spelling, meaning, labels=["model_name"])
+                family.add_metric([self._model_name], *value)
+                yield family
+        for spelling in spellings("request_success"):
+            labels = ["model_name", "finished_reason"]
+            family = CounterMetricFamily(spelling, "Choices that have ended.", labels=labels)
+            for reason, count in self._endings.items():
+                family.add_metric([self._model_name, reason], count)
             yield family
 
+    def _readings(self) -> Iterator[tuple[Any, str, str, Sequence[Any]]]:
+        stats, gauge, counter = self._stats, GaugeMetricFamily, CounterMetricFamily
+        used = 1 - stats.free_pages / stats.total_pages
+        queried, hit = stats.prompt_tokens_queried, stats.prompt_tokens_hit
+        yield gauge, "num_requests_running", "Sequences in the batch.", [stats.running]
+        yield gauge, "num_requests_waiting", "Sequences in the queue.", [stats.waiting]
+        yield gauge, "kv_cache_usage_perc", "Pages in use, from 0 to 1.", [used]
+        yield gauge, "gpu_prefix_cache_hit_rate", "Hits over queries.", [hit / max(queried, 1)]
+        yield counter, "prefix_cache_queries", "Prompt tokens looked up.", [queried]
+        yield counter, "prefix_cache_hits", "Prompt tokens found in the cache.", [hit]
+        yield counter, "num_preemptions", "Sequences put back in the queue.", [stats.preemptions]
+        yield counter, "prompt_tokens", "Tokens in answered prompts.", [self._prompt_tokens]
+        yield counter, "generation_tokens", "Tokens generated.", [self._generation_tokens]
+        for name, each in self._histograms.items():
+            yield HistogramMetricFamily, name, _HISTOGRAMS[name], [each.buckets(), each.sum]
 
-class _Listed(Collector):
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
 
-    def collect(self) -> list[Metric]:
-        return self._families
-
-
-def _renamed(family: Metric, name: str) -> Metric:
-    renamed = copy(family)
-    renamed.name = name
-    renamed.samples = [
-        sample._replace(name=name + sample.name.removeprefix(family.name))
-        for sample in family.samples
-        if not sample.name.endswith("_created")
-    ]
-    return renamed
+def _exposition(families: list[Metric]) -> bytes:
+    return generate_latest(SimpleNamespace(collect=lambda: families))

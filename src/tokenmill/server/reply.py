@@ -1,7 +1,7 @@
 """What chats and completions share in turning a request's progress into JSON."""
 
+import random
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -45,6 +45,7 @@ class Cursor:
     def advance(self) -> Piece:
         choice, start = self.choice, self.tokens_given
         with self.request.lock:  # a worker thread may be reading while the event loop writes
+            choice.catch_up()
             piece = Piece(
                 choice.text[self._characters_given :],
                 choice.token_ids[start:],
@@ -67,7 +68,8 @@ class Reply(ABC):
         self, model: ServedModel, fields: GenerationFields, prepared: Sequence[PreparedRequest]
     ) -> None:
         tokenizer = model.text.optional_tokenizer
-        self.requests = [Request(each, tokenizer, streaming=fields.stream) for each in prepared]
+        # Never `streaming`, which decodes token by token: cursors decode a chunk at a time.
+        self.requests = [Request(each, tokenizer, streaming=False) for each in prepared]
         self.streaming = fields.stream
         choices = [(request, choice) for request in self.requests for choice in request.choices]
         self._cursors = [Cursor(index, *pair) for index, pair in enumerate(choices)]
@@ -76,7 +78,7 @@ class Reply(ABC):
         self._usage_at_end = fields.stream_options.include_usage
         self._usage_always = self._usage_at_end and fields.stream_options.continuous_usage_stats
         self._envelope: Json = {
-            "id": f"{self.id_prefix}-{fields.request_id or uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{fields.request_id or random.randbytes(16).hex()}",
             "object": self.chunk_object if fields.stream else self.whole_object,
             "created": int(time.time()),
             "model": model.names[0],

@@ -48,7 +48,7 @@ class GeneratedResponse(Response):
         self._reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._service.running(self._reply.requests) as job:
+        with self._service.running(self._reply.requests, streaming=self._reply.streaming) as job:
             client_left = asyncio.create_task(self._abort_when_client_leaves(job, receive))
             try:
                 if self._reply.streaming:

@@ -15,6 +15,7 @@ from tokenmill.errors import EngineError, TokenmillError
 from tokenmill.server.errors import ApiError
 from tokenmill.server.limits import Allowance
 from tokenmill.server.metrics import Metrics
+from tokenmill.server.pacer import Pacer
 
 
 class Job:
@@ -22,24 +23,24 @@ class Job:
 
     def __init__(self, requests: Sequence[Request]) -> None:
         self.requests = requests
-        self._unfinished = len(requests)
-        self._changed = asyncio.Event()
+        self.changed = asyncio.Event()
+        self.has_tokens = False
         self.error: TokenmillError | None = None
-        for request in requests:
-            request.on_change = self._changed.set
+        self._unfinished = len(requests)
 
     @property
     def finished(self) -> bool:
         return self.error is not None or not self._unfinished
 
     async def change(self) -> None:
-        """Waits for one since the last call: new tokens if streamed, or else an end."""
-        await self._changed.wait()
-        self._changed.clear()
+        """Waits for one since the last call: an end, or new tokens if it is streamed."""
+        await self.changed.wait()
+        self.changed.clear()
 
     def note_end(self, request: Request) -> None:
         self._unfinished -= 1
         self.error = self.error or request.error
+        self.changed.set()
 
 
 class Service:
@@ -54,6 +55,8 @@ class Service:
         capacity: int,
     ) -> None:
         self.metrics = metrics
+        self.pacer = Pacer()
+        self._streams: dict[int, Job] = {}  # by sequence
         self._engine = engine
         self._router = router
         self._sequencer = sequencer
@@ -75,7 +78,7 @@ class Service:
         self._refusal = self._refusal or EngineError("the server is shutting down")
 
     @contextmanager
-    def running(self, requests: Sequence[Request]) -> Iterator[Job]:
+    def running(self, requests: Sequence[Request], *, streaming: bool) -> Iterator[Job]:
         """Takes requests that differ only in their prompts. Leaving aborts what is unfinished."""
         self.check_health()
         count = sum(len(request.choices) for request in requests)
@@ -86,7 +89,7 @@ class Service:
                 "(max_num_seqs plus max_queued_requests)",
             )
         with self._sequences.holding(count):
-            job = self._submit(requests)
+            job = self._submit(requests, streaming)
             try:
                 yield job
             finally:
@@ -98,21 +101,35 @@ class Service:
             self._engine.abort(ids)
             self._router.on_abort(ids)
 
-    def _submit(self, requests: Sequence[Request]) -> Job:
+    def _submit(self, requests: Sequence[Request], streaming: bool) -> Job:
         job = Job(requests)
         self._engine.add([self._sequencer.number(request) for request in requests])
         for request in requests:
             request.on_finish = partial(self._on_finish, job, request)
             self._router.open(request)
             self.metrics.on_open(request)
+            if streaming:
+                self._streams |= dict.fromkeys(request.sequence_ids, job)
         return job
 
     def _on_step(self, step: Stepped) -> None:
         self.metrics.on_step(step.report, step.stats)
         if unwanted := self._router.on_step(step.report):
             self._engine.abort(unwanted)
+        in_turn = []
+        for new in step.report.tokens:
+            if (job := self._streams.get(new.sequence_id)) is None:
+                continue
+            if job.has_tokens:
+                in_turn.append(job.changed)
+            else:  # a first token does not wait its turn, and neither does an end
+                job.has_tokens = True
+                job.changed.set()
+        self.pacer.wake_in_turn(in_turn)
 
     def _on_finish(self, job: Job, request: Request) -> None:
+        for sequence_id in request.sequence_ids:
+            self._streams.pop(sequence_id, None)
         job.note_end(request)
         self.metrics.on_finish(request)
 

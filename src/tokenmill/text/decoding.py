@@ -60,18 +60,22 @@ class IncrementalDecoder:
             self._pending = []
         return text
 
+    def extend(self, tokens: list[int]) -> str:
+        """The same text as pushing each token, usually from a single decode."""
+        run = self._pending + self._shown(tokens)
+        text = self.peek(run)
+        if _BROKEN in text:
+            # One stray byte token spoils the run of byte tokens around it; pushing contains it.
+            return "".join(map(self.push, tokens))
+        self._pending = []
+        if run and not self._try_as_context(run[-1:]):
+            self._try_as_context(run)
+        return text
+
     def flush(self) -> str:
         """What is still held when generation ends; half a character shows as U+FFFD."""
         pending, self._pending = self._pending, []
         return self.peek(pending) if pending else ""
-
-    def finish(self, tokens: list[int]) -> str:
-        """The same text as pushing each token and flushing, usually from a single decode."""
-        text = self.peek(self._pending + self._shown(tokens))
-        if _BROKEN not in text:
-            return text
-        # One stray byte token spoils the whole run of byte tokens around it; pushing contains it.
-        return "".join(map(self.push, tokens)) + self.flush()
 
     def peek(self, tokens: list[int]) -> str:
         """The text of `tokens`, were they to follow the text given out so far."""

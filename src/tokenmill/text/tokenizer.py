@@ -25,8 +25,9 @@ class Tokenizer:
             raise ModelError(
                 f"the tokenizer in {folder} has no vocabulary: tokenizer.json seems to be missing"
             )
-        # Decoding through transformers costs several times what the Rust tokenizer itself does.
+        # Going through transformers costs up to several times what the Rust tokenizer does.
         self._backend = getattr(self.hf, "backend_tokenizer", None)
+        self._is_plain = type(self.hf).__name__ == "TokenizersBackend"  # no code of its own
         bos = self.hf.bos_token_id
         self._added_bos = bos if self.hf.encode("")[:1] == [bos] else None
 
@@ -40,12 +41,19 @@ class Tokenizer:
             return []
         for text in texts:
             check_unicode(text)
-        encoded: list[list[int]] = self.hf(
-            list(texts),
-            add_special_tokens=add_special_tokens,
-            return_attention_mask=False,
-            verbose=False,
-        )["input_ids"]
+        encoded: list[list[int]]
+        backend = self._backend
+        # Whoever has used `hf` may have left truncation or padding switched on.
+        if self._is_plain and backend and not (backend.truncation or backend.padding):
+            encodings = backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+            encoded = [each.ids for each in encodings]
+        else:
+            encoded = self.hf(
+                list(texts),
+                add_special_tokens=add_special_tokens,
+                return_attention_mask=False,
+                verbose=False,
+            )["input_ids"]
         if add_special_tokens:
             for ids in encoded:
                 if ids[:2] == [self._added_bos] * 2:  # the text already began with one

@@ -23,6 +23,11 @@ TokenId = Annotated[int, Field(strict=True, ge=0, le=2**31 - 1)]
 class Body(BaseModel):
     model_config = ConfigDict(extra="ignore")
 
+    @property
+    def may_compile(self) -> bool:
+        """Whether it may bring a grammar or a template, which can take seconds however small."""
+        return False
+
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, given: Any) -> Any:

@@ -95,6 +95,10 @@ class Conversation(Body):
     verbosity: str | None = None
 
     @property
+    def may_compile(self) -> bool:
+        return bool(self.tools or self.functions or self.chat_template) or super().may_compile
+
+    @property
     def all_tools(self) -> list[ToolDefinition]:
         return self.tools or [ToolDefinition(function=each) for each in self.functions]
 

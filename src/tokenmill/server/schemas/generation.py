@@ -133,6 +133,10 @@ class GenerationFields(Body):
                 raise ApiError(400, f"{name} is not supported: {why}", param=name)
         return given
 
+    @property
+    def may_compile(self) -> bool:
+        return not self.model_fields_set.isdisjoint(_STRUCTURE_FIELDS)
+
     def structure(self) -> StructuredOutputsParams | None:
         """Whichever way of asking for one was used."""
         spellings = [
@@ -167,4 +171,7 @@ class GenerationFields(Body):
         return SamplingParams(**given | own)
 
 
+_STRUCTURE_FIELDS = {"response_format", "structured_outputs"} | {
+    name for name in GenerationFields.model_fields if name.startswith("guided_")
+}
 _SHARED = GenerationFields.model_fields.keys() & options_of(SamplingParams).keys()
