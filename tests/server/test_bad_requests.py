@@ -64,7 +64,7 @@ def nested(depth):
         ({"best_of": 129}, "128"),
         ({"logprobs": 21}, "20"),
         ({"prompt": ["a"] * 2049}, "2048"),
-        ({"prompt": ["a"] * 2048, "n": 128}, "max_queued_requests"),
+        ({"prompt": ["a"] * 2048, "n": 5}, "8192"),
         ({"stop": list(map(str, range(65)))}, "64"),
         ({"stop": "x" * 1025}, "1024"),
         ({"other": nested(100)}, "100 deep"),

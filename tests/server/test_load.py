@@ -71,6 +71,7 @@ def test_a_full_queue_answers_429_without_waiting_for_the_engine(narrow):
     assert int(refused.headers["retry-after"]) >= 1
     wait_until(narrow.is_idle)
     assert len(narrow.complete(n=3)["choices"]) == 3
+    assert "holds 3" in error_of(narrow.post(COMPLETIONS, prompt="a", n=4))  # waiting cannot help
 
 
 def test_an_urgent_request_overtakes_a_running_one(narrow):

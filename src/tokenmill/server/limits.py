@@ -11,6 +11,7 @@ MAX_JSON_VALUES = 2**21
 MAX_JSON_CONTAINERS = 2**17
 MAX_N = 128
 MAX_PROMPTS = 2048
+MAX_SEQUENCES = 8192  # prompts times choices
 MAX_TOOLS = 512
 # Tokenizing takes about 100 bytes of memory for each character.
 MAX_TOKENIZED_CHARACTERS = 2**22

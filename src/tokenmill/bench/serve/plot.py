@@ -22,7 +22,7 @@ def check_plot(path: Path, inputs: Iterable[Path]) -> None:
     try:
         import matplotlib.figure  # noqa: F401
     except ImportError:
-        raise SettingsError("--plot needs matplotlib: pip install 'tokenmill[plot]'") from None
+        raise SettingsError("--plot needs matplotlib: pip install matplotlib") from None
     check_destination(path, inputs)
 
 

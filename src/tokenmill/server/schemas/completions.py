@@ -7,7 +7,7 @@ from pydantic import Field
 from tokenmill.config.sampling import MAX_LOGPROBS
 from tokenmill.engine.prompts import Prompt, as_prompt_list
 from tokenmill.server.errors import ApiError
-from tokenmill.server.limits import MAX_N, MAX_PROMPTS
+from tokenmill.server.limits import MAX_N, MAX_PROMPTS, MAX_SEQUENCES
 from tokenmill.server.schemas.base import Items, TokenId, expecting
 from tokenmill.server.schemas.generation import GenerationFields
 
@@ -32,6 +32,8 @@ class CompletionRequest(GenerationFields):
                 f"a request takes 1 to {MAX_PROMPTS} prompts, not {len(prompts)}",
                 param="prompt",
             )
+        if len(prompts) * self.candidates() > MAX_SEQUENCES:
+            raise ApiError(400, f"prompts times choices must be at most {MAX_SEQUENCES}", param="n")
         return prompts
 
     def candidates(self) -> int:
