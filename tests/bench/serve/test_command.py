@@ -303,7 +303,7 @@ def test_a_plot_without_matplotlib_names_the_extra(bench, mock, monkeypatch):
 
     code, shown, _ = bench("--plot curve.png")
 
-    assert code == 1 and "tokenmill[plot]" in shown and not mock.bodies
+    assert code == 1 and "pip install matplotlib" in shown and not mock.bodies
 
 
 def test_ctrl_c_keeps_the_finished_runs_and_torch_is_never_imported(mock, tmp_path):
