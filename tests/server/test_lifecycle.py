@@ -114,6 +114,8 @@ def test_faults_at_start_up_are_one_line(model_folder, small, tmp_path):
     assert "cannot read" in fails_with(model_folder, "--chat-template", tmp_path / "absent")
     assert "PEM" in fails_with(model_folder, "--ssl-certfile", model_folder / "config.json")
     assert "api_key" in fails_with(model_folder, "--api-key", "")
+    (tmp_path / "server.yaml").write_text("api-key:")
+    assert "api_key is empty" in fails_with(model_folder, "--config", tmp_path / "server.yaml")
 
 
 def test_the_in_process_engine_imports_nothing_of_the_server(model_folder):

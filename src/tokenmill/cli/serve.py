@@ -24,6 +24,8 @@ def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
     if os.name != "posix":
         raise SettingsError("the server runs on Linux and macOS; on Windows, use WSL")
     own = {name: settings.pop(name) for name in options_of(ServerSettings) if name in settings}
+    if own.get("api_key") == ():  # as a failed substitution leaves it
+        raise SettingsError("api_key is empty; leave it out to serve without a key")
     server = _complete(ServerSettings(**own))
     engine = Settings(**settings)
     set_up_logging(verbose=True)

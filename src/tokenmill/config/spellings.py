@@ -147,6 +147,7 @@ SPELLINGS: Mapping[str, Rule] = {
     "moe_config.load_balancer": _NO_BALANCING,
     "moe_load_balancer": _NO_BALANCING,
 }
+_NULL_MATTERS = ("cuda_graph_config", "api_key")  # for other keys it asks for the default
 _SECTIONS = {key.partition(".")[0] for key in SPELLINGS if "." in key}
 
 
@@ -162,7 +163,7 @@ def translate(
         rule = Same(key) if key in own else spellings.get(key)
         if rule is None:
             raise SettingsError(_describe_unknown(key, own))
-        if raw is None and key != "cuda_graph_config":
+        if raw is None and key not in _NULL_MATTERS:
             continue
         for setting, value in _apply(rule, key, raw, own):
             source = f"{key}={brief(raw)}"
