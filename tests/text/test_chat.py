@@ -91,6 +91,24 @@ def test_empty_or_broken_arguments_do_not_end_a_conversation(render):
     assert 'weather {"ci\n' in render(WANTS_STRING, history(("weather", '{"ci')))
 
 
+@pytest.mark.parametrize("arguments", ['{"ci', "[1]", "null", r'{"a": "\ud83d"}'])
+def test_any_arguments_pass_a_template_that_takes_them_apart(render, arguments):
+    by_key = with_tools("{% for k, v in c.function.arguments.items() %}{{ k + v }}{% endfor %}")
+    assert re.search(
+        b"weather.*Wet", render(by_key, history(("weather", arguments))).encode(), re.S
+    )
+
+
+def test_a_tool_needs_only_a_name_whatever_the_template_reads(render):
+    reads_all = (
+        "{% for t in tools %}{{ t.function.name + ':' + t.function.description }}"
+        "{{ t.function.parameters.properties | tojson }} {% endfor %}"
+    )
+    tools = [*TOOLS, {"type": "function", "function": {"name": "time", "parameters": {}}}]
+    assert render(reads_all, [QUESTION], tools=tools) == "weather:Forecasts.{} time:{} "
+    assert json.dumps(tools) in render(WANTS_OBJECT, [QUESTION], tools=tools)
+
+
 def test_empty_lists_change_nothing(render):
     said = {"role": "assistant", "content": "Yes."}
     padded = {**said, "tool_calls": [], "function_call": None}

@@ -44,9 +44,12 @@ def render_chat(
         _check_variables(hf_tokenizer, chat_template_kwargs)
     tool_format = tool_format or find_tool_format(template) or HERMES
     conversation = plain_conversation(messages, short_ids=tool_format.short_ids)
+    abilities = abilities_of(template)
     try:
+        if tools and abilities.shows_tools and abilities.needs_whole_tools:
+            tools = [_made_whole(tool) for tool in tools]
         text: str = hf_tokenizer.apply_chat_template(
-            _adapt(conversation, tools, abilities_of(template), tool_format),
+            _adapt(conversation, tools, abilities, tool_format),
             tools=tools or None,  # some templates announce even an empty list
             documents=documents or None,
             chat_template=template,
@@ -79,6 +82,16 @@ def _check_variables(hf_tokenizer: Any, variables: Mapping[str, Any]) -> None:
             raise RequestError(f"chat_template_kwargs cannot set {name!r}")
 
 
+def _made_whole(tool: Any) -> Any:
+    if not isinstance(tool, Mapping) or "function" not in tool:
+        return tool
+    function = dict(tool["function"])
+    function.setdefault("description", "")
+    function["parameters"] = dict(function.get("parameters") or {"type": "object"})
+    function["parameters"].setdefault("properties", {})
+    return {**tool, "function": function}
+
+
 def _adapt(
     conversation: Conversation,
     tools: Sequence[Any] | None,
@@ -106,7 +119,12 @@ def _adapt(
 
 def _adapt_calls(message: dict[str, Any], template: Abilities, tool_format: ToolFormat) -> None:
     functions = [call["function"] for call in message["tool_calls"]]
-    if template.shape_arguments and (len(functions) == 1 or template.shows_parallel_calls):
+    are_objects = all(isinstance(each["arguments"], Mapping) for each in functions)
+    if (
+        template.shape_arguments
+        and (len(functions) == 1 or template.shows_parallel_calls)
+        and (are_objects or template.shows_broken_arguments)
+    ):
         for function in functions:
             function["arguments"] = template.shape_arguments(function["arguments"])
     else:

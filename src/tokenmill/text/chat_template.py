@@ -59,6 +59,12 @@ class Abilities:
         return "probe_tool" in self._render([_QUESTION], tools=[_TOOL])
 
     @functools.cached_property
+    def needs_whole_tools(self) -> bool:
+        """Whether it fails on a tool that has only a name."""
+        tool = {"type": "function", "function": {"name": "probe_tool"}}
+        return not self._render([_QUESTION], tools=[tool])
+
+    @functools.cached_property
     def shape_arguments(self) -> Callable[[Any], Any] | None:
         """From decoded arguments to what the template wants. None if it does not show calls."""
         for shape in (_as_is, _as_text):
@@ -67,6 +73,10 @@ class Abilities:
             if _VALUE in shown and not garbled:
                 return shape
         return None
+
+    @functools.cached_property
+    def shows_broken_arguments(self) -> bool:
+        return _VALUE in self._render([_QUESTION, _calling(_VALUE, 1)], tools=[_TOOL])
 
     @functools.cached_property
     def shows_parallel_calls(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenmill.errors import RequestError
-from tokenmill.text.tool_formats import SHORT_ID_LENGTH
+from tokenmill.text.tool_formats import SHORT_ID_LENGTH, to_json
 
 Message = Mapping[str, Any]
 Conversation = list[dict[str, Any]]
@@ -92,9 +92,11 @@ def _decoded(arguments: Any) -> Any:
     if not isinstance(arguments, str):
         return arguments
     try:
-        return json.loads(arguments)
+        decoded = json.loads(arguments)
+        to_json(decoded).encode()  # JSON can spell half a character, which no prompt can hold
     except (ValueError, RecursionError):
         return arguments
+    return {} if decoded is None else decoded
 
 
 def _fit_id(given: object, short: bool) -> str:
