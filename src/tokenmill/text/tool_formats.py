@@ -38,6 +38,7 @@ class ToolFormat:
     tail: Pieces = ()
     closers: Pieces = ()  # any one of them, or none
     bare: bool = False  # at the very start of an answer, calls need no opener
+    written_bare: bool = False  # and in a conversation's history they have none
     arguments_key: str = "arguments"
     infix: Pieces = ()
     id_marker: str | None = None  # may follow the name, with an id of the model's own
@@ -66,7 +67,7 @@ class ToolFormat:
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
         """Names and arguments, as the model would have written them."""
         written = (self._write_one(*call) + "".join(self.call_end) for call in calls)
-        opener = "" if self.bare else self.openers[0]
+        opener = "" if self.written_bare else self.openers[0]
         return "".join([opener, *self.head, "".join(self.separator).join(written), *self.tail])
 
     def _write_one(self, name: str, arguments: Any) -> str:
@@ -107,6 +108,7 @@ GRANITE = ToolFormat(
     separator=(",", " "),
     tail=("]",),
     closers=("</tool_call>",),
+    bare=True,  # a system message of the user's replaces the one that asks for an opener
 )
 LLAMA3 = ToolFormat(
     name="Llama 3",
@@ -115,6 +117,7 @@ LLAMA3 = ToolFormat(
     openers=("<|python_tag|>",),
     separator=(";", " "),
     bare=True,
+    written_bare=True,
     arguments_key="parameters",
 )
 LLAMA4_JSON = replace(
@@ -135,6 +138,7 @@ PYTHONIC = ToolFormat(
     tail=("]",),
     closers=("<|python_end|>",),
     bare=True,
+    written_bare=True,
 )
 MISTRAL_ARRAY = ToolFormat(
     name="Mistral array",

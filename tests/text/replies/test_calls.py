@@ -77,6 +77,8 @@ def test_prose_around_calls_is_content(name, plan_of):
         "  Plain text, <b>bold</b> and [1].\n",
         '{"name": "Ada", "parameters": {"age": 36}}',
         '{"name": "weather", "rainy": true}',
+        '{"name": "time"}',
+        '[{"name": "time"}]',
         '{"type": "cat"} or {braces',
         '{"name": "weather"',
         "[weather] is [print(1)]",
@@ -106,7 +108,7 @@ def test_json_that_is_no_call_is_not_held_back(plan_of):
         ("hermes", '<tool_call>{"name": "time", "arguments": null}'),
         ("hermes", '<tool_call>{"name": "time", "arguments": ""}'),
         ("hermes", '<tool_call>{"name": "time", "arguments": {\n }}'),
-        ("llama3", '{"name": "time"}'),
+        ("llama3", '<|python_tag|>{"name": "time"}'),
         ("mistral", "[TOOL_CALLS]time[ARGS]"),
         ("deepseek v3", f"{CALLS_BEGIN}{CALL_BEGIN}function{SEP}time\n```json\n```{CALL_END}"),
         ("deepseek v3.1", f"{CALLS_BEGIN}{CALL_BEGIN}time{CALL_END}"),
@@ -123,6 +125,11 @@ def test_no_arguments_are_an_empty_object(plan_of, name, text):
         ("hermes", '<tool_call>{"arguments": {"city": "Oslo"}, "name": "weather"}</tool_call>'),
         ("hermes", r'<tool_call>{"name": "weather", "arguments": "{\"city\": \"Oslo\"}"}'),
         ("hermes", '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}\n</tool_call>'),
+        ("hermes", '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}}\n</tool_call>'),
+        ("hermes", '<tool_call>{{"name": "weather", "arguments": {"city": "Oslo"}}}</tool_call>'),
+        ("granite", '<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}},\n]'),
+        ("pythonic", '[weather(city="Oslo"),]'),
+        ("llama3", '{"name": "weather", "parameters": {"city": "Oslo"}};\n'),
         ("granite", '<tool_call> {"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'),
         ("llama3", '{"type": "function", "name": "weather", "parameters": {"city": "Oslo"}}'),
         ("llama3", '{\n  "name": "weather",\n  "arguments": {"city": "Oslo"}\n}'),
@@ -135,6 +142,12 @@ def test_no_arguments_are_an_empty_object(plan_of, name, text):
 )
 def test_small_departures_from_a_format_are_understood(plan_of, name, text):
     assert read(plan_of(name), text) == Reply(calls=[OSLO])
+
+
+def test_a_comma_may_stand_between_calls_or_begin_prose(plan_of):
+    llama = FAMILIES["llama3 bare"]
+    assert read(plan_of(llama), llama.two().replace(";", ",")) == Reply(calls=[OSLO, NOW])
+    assert read(plan_of(llama), llama.one() + ", I hope.") == Reply(", I hope.", [OSLO])
 
 
 def test_a_broken_call_keeps_its_text_but_not_its_markers(plan_of):

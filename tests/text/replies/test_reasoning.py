@@ -1,7 +1,9 @@
 import pytest
 
 from tests.text.replies.samples import AUTO, FAMILIES, OSLO, Reply, collect, read
+from tokenmill.config.structured import StructuredOutputsParams
 
+TURN = "[THINK]"  # a special token that is no marker of the templates it is used with
 FREE, OPENED, CLOSED = "assistant:", "assistant:<think>\n", "assistant:<think>\n\n</think>\n\n"
 
 
@@ -42,6 +44,47 @@ def test_the_answer_lands_in_content(plan_of, prompt, text, reasoning, content):
 )
 def test_other_families_have_other_tags(plan_of, template, text):
     assert read(plan_of(FREE, template), text) == Reply("Four.", reasoning="Hm.")
+
+
+def test_granites_answer_loses_its_tags_without_reasoning_too(plan_of):
+    plan = plan_of(FREE, "<think></think><response></response>")
+    assert read(plan, "<response>Four.</response>") == Reply("Four.")
+
+
+def test_the_granite_parser_reads_phrases_if_the_template_asks_for_them(dialect_of):
+    text = "Here is my thought process:\nHm.\n\nHere is my response:\nFour."
+    plan = dialect_of(text, reasoning="granite").plan(FREE, tool_use=None, answer=None)
+    assert read(plan, text) == Reply("Four.", reasoning="Hm.")
+
+
+@pytest.mark.parametrize(
+    "opening",
+    ["TURN", "TURN\n\n", "TURNassistant\n", "TURNassistant\n<think>\n\n</think>\n\n"],
+)
+def test_a_prefill_may_stop_in_the_middle_of_a_thought(plan_of, opening):
+    """A11"""
+    prompt = f"TURNuser\nWhat is <think>?{opening}<think>\nIn [1] <b>, let".replace("TURN", TURN)
+    assert read(plan_of(prompt), " me see.</think>Four.") == Reply("Four.", reasoning=" me see.")
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        f"{TURN}user\n<think>Is this a tag?{TURN}assistant\n",
+        f"{TURN}assistant\nWrite <think> and",
+        f"{TURN}assistant\n<think>Hm.</think>It is",
+        "User: <b><think> is a tag. Assistant:",
+    ],
+)
+def test_a_tag_elsewhere_in_the_prompt_opens_nothing(plan_of, prompt):
+    assert read(plan_of(prompt), " Four.", complete=False) == Reply(" Four.")
+
+
+def test_a_bound_answer_keeps_what_looks_like_a_tag(dialect_of):
+    answer = StructuredOutputsParams(choice=["<think>", "<response>"])
+    granite = dialect_of("<think></think><response></response>")
+    assert read(granite.plan(FREE, tool_use=None, answer=answer), "<response>").content
+    assert dialect_of("<think>").plan(CLOSED, tool_use=None, answer=answer).new_parser() is None
 
 
 def test_reasoning_cut_by_the_cap_is_no_answer(plan_of):

@@ -1,13 +1,15 @@
 import functools
 import json
 import random
+import subprocess
+import sys
 from dataclasses import replace
 
 import jsonschema
 import pytest
 
 from tests.support.tiny_tokenizers import EOS
-from tests.text.replies.samples import AUTO, FAMILIES, TIME, WEATHER, read_pieces
+from tests.text.replies.samples import AUTO, FAMILIES, NOW, OSLO, TIME, WEATHER, read_pieces
 from tokenmill.config.structured import StructuredOutputsParams
 from tokenmill.errors import RequestError
 from tokenmill.text.grammar import Grammars, to_grammar
@@ -60,7 +62,9 @@ class Bound:
 
     def allows(self, text, *, spelt=False):
         matcher = self.start.deep_copy()
-        pieces = self.tokenizer.encode_batch(text if spelt else [text], add_special_tokens=False)
+        pieces = self.tokenizer.encode_batch(
+            list(text) if spelt else [text], add_special_tokens=False
+        )
         tokens = [token for piece in pieces for token in piece]
         return all(
             matcher.compute_logit_bias()[token] and matcher.consume_token(token)
@@ -105,6 +109,16 @@ def test_auto_leaves_prose_free_but_binds_calls(family, bind):
     assert not bound.allows(family.one("7"), spelt=True)
 
 
+def test_granite_needs_no_opener_unless_the_answer_could_be_a_list_too(bind):
+    granite = FAMILIES["granite"]
+    good, bad = (granite.two(city).removeprefix("<|tool_call|>") for city in ('"Oslo"', "7"))
+    strict = bind(granite.template, STRICT)
+    assert strict.allows(good) and not strict.allows(bad)
+    assert read_pieces(strict.plan, good).calls == [OSLO, NOW]
+    listing = bind(granite.template, STRICT, StructuredOutputsParams(json={"type": "array"}))
+    assert read_pieces(listing.plan, bad).content == bad
+
+
 def test_a_call_may_follow_prose(bind):
     bound = bind(HERMES.template, STRICT)
     assert bound.allows("Let me see.\n" + HERMES.one())
@@ -124,6 +138,21 @@ def test_under_none_no_call_can_start(family, bind):
     assert all(map(bound.allows, PROSE))
     assert not bound.allows(family.one()) and not bound.allows(family.one(), spelt=True)
     assert bound.plan.new_parser() is None
+
+
+def test_under_auto_a_withheld_tool_cannot_be_called(family, bind):
+    """A8"""
+    bound = bind(family.template, replace(AUTO, tools=[WEATHER], withheld=["time"]))
+    assert all(map(bound.allows, [*PROSE, family.one()]))
+    assert not bound.allows(family.two())
+    assert not bound.allows(family.one().replace("weather", "time"))
+
+
+@pytest.mark.parametrize("start", [r'"name": "w\u0065ather"', r'"n\u0061me": "weather"', ", NAME"])
+def test_what_the_grammar_takes_for_prose_is_not_read_as_a_call(bind, start):
+    bound = bind(FAMILIES["llama3"].template, STRICT)
+    text = "{" + start.replace("NAME", '"name": "weather"') + ', "parameters": {"city": 7}}'
+    assert bound.allows(text) and not read_pieces(bound.plan, text).calls
 
 
 def test_tools_with_a_schema_allow_a_call_or_the_answer(family, bind):
@@ -193,6 +222,32 @@ def test_a_schema_that_cannot_be_compiled_fails_only_where_it_was_insisted_on(bi
     for tool_use in replace(NAMED, tools=[tool]), replace(AUTO, tools=[replace(tool, strict=True)]):
         with pytest.raises(RequestError, match="tool 'weather' cannot be enforced"):
             bind(HERMES.template, tool_use)
+
+
+CHAIN_AFTER_A_FAULT = """
+from concurrent.futures import ThreadPoolExecutor
+from tokenmill.text.replies.arguments import Tool, ToolUse, enforced_schemas
+
+links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(9000)}
+chain = {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": links | {"9000": {}}}
+tools = [Tool("broken", {"$ref": "#/$defs/missing"}), Tool("chain", chain)]
+outcome = ThreadPoolExecutor().submit(enforced_schemas, ToolUse(tools, False, False))
+print(repr(outcome.exception()))
+"""
+
+
+def test_a_chain_of_references_cannot_hide_behind_a_broken_tool_and_overflow_the_stack():
+    command = [sys.executable, "-c", CHAIN_AFTER_A_FAULT]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "RequestError" in printed and "too deeply" in printed
+
+
+def test_definitions_are_not_copied_for_each_of_many_keywords(bind):
+    definitions = {f"d{n}": {"type": "string", "title": "x" * 100} for n in range(100)}
+    properties = {f"p{n}": {"$ref": f"#/$defs/d{n}"} for n in range(100)}
+    tool = Tool("f", {"properties": properties, "$defs": definitions})
+    bound = bind(FAMILIES["pythonic"].template, replace(NAMED, tools=[tool]))
+    assert bound.allows('[f(**{"p7": "x"})]') and not bound.allows('[f(**{"p7": 7})]')
 
 
 def test_a_call_that_cannot_be_made_is_refused(dialect_of):

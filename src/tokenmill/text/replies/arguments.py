@@ -8,6 +8,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from tokenmill.config.structured import MAX_GRAMMAR_LENGTH
 from tokenmill.errors import RequestError
 from tokenmill.text.grammar import json_rule
 from tokenmill.text.grammar_trial import check_survivable
@@ -20,14 +21,20 @@ Schema = Mapping[str, Any]
 _DEFINITIONS = ("$defs", "definitions")
 _PLAIN_KEYS = {"type", "properties", "required", "title", "description", "$schema", *_DEFINITIONS}
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+_MOST_COPIED = MAX_GRAMMAR_LENGTH // 8  # characters
 
 
 def enforced_schemas(tool_use: ToolUse) -> list[Schema]:
     """One that cannot be compiled is an error if it was insisted on, and otherwise any object."""
     schemas = [_schema_of(tool) for tool in tool_use.tools]
-    faults = _faults(tuple(map(json_rule, schemas)))
+    rules = tuple(map(json_rule, schemas))
+    if (length := sum(map(len, rules))) > MAX_GRAMMAR_LENGTH:
+        raise RequestError(
+            f"the tools' parameters have {length} characters; "
+            f"at most {MAX_GRAMMAR_LENGTH} can be enforced"
+        )
     enforced: list[Schema] = []
-    for tool, schema, fault in zip(tool_use.tools, schemas, faults, strict=True):
+    for tool, schema, fault in zip(tool_use.tools, schemas, _faults(rules), strict=True):
         if schema["type"] != "object":
             fault = "their type must be 'object'"
         if fault and (tool.strict or tool_use.required):
@@ -40,7 +47,7 @@ def keyword_rules(rule: str, schema: Schema) -> dict[str, str]:
     """Rules for `a=1, b="x"`, with values in JSON. Other schemas are written `**{...}`."""
     if not _fits_keywords(schema):
         return {rule: f'"**" {json_rule(schema)}'}
-    definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
+    definitions = _definitions(schema)
     rules = {}
     some, may_be_none = "", True  # `some` is the rule for one or more of the arguments so far
     for index, (key, value) in enumerate(schema.get("properties", {}).items()):
@@ -62,6 +69,10 @@ def _schema_of(tool: Tool) -> dict[str, Any]:
     return schema
 
 
+def _definitions(schema: Schema) -> Schema:
+    return {key: schema[key] for key in _DEFINITIONS if key in schema}
+
+
 def _lists_its_keys(schema: Schema) -> bool:
     properties, required = schema.get("properties", {}), schema.get("required", [])
     return (
@@ -74,9 +85,12 @@ def _lists_its_keys(schema: Schema) -> bool:
 
 def _fits_keywords(schema: Schema) -> bool:
     rest = dict(schema)
+    # Each property that has a reference gets its own copy of the definitions.
+    copies = json.dumps(schema.get("properties")).count("$ref")
     return (
         rest.pop("additionalProperties", True) is False
         and _lists_its_keys(rest)
+        and copies * len(json.dumps(_definitions(schema))) <= _MOST_COPIED
         and not _OTHER_REFERENCE.search(json.dumps(rest))
         and all(
             KEYWORD.fullmatch(key) and isinstance(value, Mapping)
@@ -88,11 +102,10 @@ def _fits_keywords(schema: Schema) -> bool:
 @functools.lru_cache(64)
 def _faults(rules: Sequence[str]) -> list[str]:
     """For each rule, why it cannot be compiled; empty if it can."""
-    names = [f"tool_{index}" for index in range(len(rules))]
-    together = [f"start: {' | '.join(names)}", *map("{}: {}".format, names, rules)]
-    try:
-        check_survivable("\n".join(together))
-    except RequestError as error:
-        return [str(error)] * len(rules)
-    reports = (LLMatcher.validate_grammar(f"start: {rule}") for rule in rules)
-    return [re.sub(r"^at \S+ ", "", report.partition("\n")[0])[:500] for report in reports]
+    return [_fault(f"start: {rule}") for rule in rules]
+
+
+def _fault(grammar: str) -> str:
+    check_survivable(grammar)  # one by one, as a trial of several would stop at the first fault
+    report = LLMatcher.validate_grammar(grammar)
+    return re.sub(r"^at \S+ ", "", report.partition("\n")[0])[:500]

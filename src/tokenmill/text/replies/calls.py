@@ -7,18 +7,19 @@ from collections.abc import Callable, Collection
 from tokenmill.text.replies.cursor import BLANKS, Cursor, Step
 from tokenmill.text.replies.events import CallArguments, CallStart, Event
 from tokenmill.text.replies.pythonic import arguments_as_json
-from tokenmill.text.tool_formats import NAME, Body, Pieces, ToolFormat
+from tokenmill.text.tool_formats import NAME, Body, Pieces, ToolFormat, to_json
 
 ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
 
 _SCALAR = re.compile(r"[\w.+-]*")
+_CLOSING_BRACES = re.compile("}*")
 
 
 class CallReader:
     """Strict until a call is certain, lenient about the punctuation around it.
 
     Text is `marked` if it follows an opener or a separator. Other text is a call only if it
-    names one of the tools.
+    names one of the tools and has arguments, in a spelling that a grammar can keep out of prose.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class CallReader:
         self._cursor = cursor
         self._markers = tool_format.markers
         self._names = names
+        self._quoted_names = {to_json(name) for name in names}
         self._emit = emit
 
     def read(self, *, marked: bool) -> Step[str]:
@@ -48,6 +50,11 @@ class CallReader:
                 if closed:
                     break
                 marked = yield from self._skip(layout.separator)
+                if not marked:
+                    yield from self._skip((",",))
+                elif (yield from self._skip(layout.tail)) or (yield from self._is_over()):
+                    record.clear()  # a separator too many
+                    break
         cursor.record = None
         return "".join(record)
 
@@ -58,6 +65,10 @@ class CallReader:
             yield from self._cursor.spaces()
             found |= bool((yield from self._cursor.take(piece)))
         return found
+
+    def _is_over(self) -> Step[bool]:
+        yield from self._cursor.spaces()
+        return (yield from self._cursor.at_end())
 
     def _call(self, marked: bool) -> Step[bool]:
         yield from self._cursor.spaces()
@@ -100,34 +111,38 @@ class CallReader:
         cursor = self._cursor
         if not (yield from cursor.take("{")):
             return False
+        if marked:
+            yield from cursor.take("{")  # Qwen 2.5 copies the doubled braces of its template
         name: str | None = None
-        arguments = "null"
+        arguments = ""
         while key := (yield from self._key()):
             if key in ARGUMENT_KEYS and name and (yield from cursor.take("{")):
                 yield from self._stream_arguments(name)
                 yield from self._skip_members()
                 return True
             value = yield from self._value()
+            yield from self._skip((",",))
             if key == "name":
                 name = _string_in(value)
-                if not (marked or name in self._names):
+                if not (marked or value in self._quoted_names):
                     return False
             elif key in ARGUMENT_KEYS:  # before the name, or not an object
                 arguments = value
             elif not (marked or (key, value) == ("type", '"function"')):
                 return False
-        if key is None or not name or not (yield from cursor.take("}")):
+        if key is None or not name or not (marked or arguments):
+            return False
+        if not (yield from self._close_object()):
             return False
         self._start_call(name, _as_arguments(arguments))
         return True
 
     def _key(self) -> Step[str | None]:
         """Read up to the next member's value. Empty if there is no member, None if it is broken."""
-        yield from self._skip((",",))
         yield from self._cursor.spaces()
         if not (yield from self._cursor.peek('"')):
             return ""
-        key = _string_in((yield from self._value()))
+        key = (yield from self._value())[1:-1]
         if not (yield from self._skip((":",))):
             return None
         yield from self._cursor.spaces()
@@ -146,9 +161,13 @@ class CallReader:
         return "".join(pieces)
 
     def _skip_members(self) -> Step[None]:
-        while (yield from self._key()):
+        while (yield from self._skip((",",))) and (yield from self._key()):
             yield from self._value()
-        yield from self._cursor.take("}")
+        yield from self._close_object()
+
+    def _close_object(self) -> Step[bool]:
+        """Models lose count of braces, so any number will do."""
+        return bool((yield from self._cursor.word(_CLOSING_BRACES)))
 
     def _stream_arguments(self, name: str) -> Step[None]:
         """Their opening brace has been read."""

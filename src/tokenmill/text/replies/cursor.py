@@ -48,11 +48,10 @@ class Cursor:
         found = yield from self.peek(*literals)
         return self._advance(len(found)) if found else None
 
-    def character(self) -> Step[str]:
-        """Empty at the end of the text."""
+    def at_end(self) -> Step[bool]:
         while self._at == len(self._text) and not self.ended:
             yield
-        return self._advance(1)
+        return self._at == len(self._text)
 
     def run(self, pattern: re.Pattern[str], emit: Emit) -> Step[None]:
         """Pass on a run of characters. `pattern` is a class of them, with a star."""
@@ -89,7 +88,8 @@ class Cursor:
             emit(self._advance(1))
             if stop == quote:
                 return True
-            emit((yield from self.character()))
+            if not (yield from self.at_end()):
+                emit(self._advance(1))
         return False
 
     def bracketed(self, quotes: str, markers: Sequence[str], emit: Emit) -> Step[bool]:

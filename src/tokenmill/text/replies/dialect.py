@@ -1,7 +1,7 @@
 """How one model, with one chat template, talks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from tokenmill.config.structured import StructuredOutputsParams
@@ -53,14 +53,14 @@ class Dialect:
             found = find_tool_format(for_tools, named) or named[-1]
         self._format = found or HERMES
         self._is_fallback = found is None
-        self._reasoning = (
-            _look_up("reasoning parser", reasoning, REASONING_NAMES)
-            if reasoning
-            else find_reasoning([for_chat, for_tools])
-        )
+        self._reasoning = find_reasoning(for_chat + for_tools)
+        if reasoning:
+            styles = _look_up("reasoning parser", reasoning, REASONING_NAMES)
+            self._reasoning = find_reasoning(for_chat + for_tools, styles) or styles[-1]
         added = {token.content: id_ for id_, token in self._hf.added_tokens_decoder.items()}
         markers = Expected(reasoning=self._reasoning, tool_format=self._format).markers
         self._tokens = {marker: added[marker] for marker in markers if marker in added}
+        self._turn_tokens = added.keys() - markers
 
     def __str__(self) -> str:
         note = " (the chat template has none that is known)" if self._is_fallback else ""
@@ -98,16 +98,25 @@ class Dialect:
             raise RequestError("a tool call is required, but there is no tool to call")
         if tool_use and (not tool_use.tools or (tool_use.forbidden and answer)):
             tool_use = None
-        reasoning, ending = self._reasoning, prompt.rstrip()
-        opened = bool(reasoning and ending.endswith(reasoning.start))
-        may_reason = bool(reasoning and not ending.endswith(reasoning.end))
+        reasoning = self._reasoning
+        thoughts = reasoning.begun_in(prompt, self._turn_tokens) if reasoning else None
+        opened = thoughts is not None
+        may_reason = bool(reasoning and not prompt.rstrip().endswith(reasoning.end))
+
+        layout = self._format
+        if answer and not layout.written_bare:
+            layout = replace(layout, bare=False)  # an answer could pass for a call with no opener
 
         structure = answer
         if (answer and (tool_use or may_reason)) or (tool_use and _needs_grammar(tool_use)):
             grammar = ReplyGrammar(
-                self._tokens, self._format, reasoning if may_reason else None, opened=opened
+                self._tokens, layout, reasoning if may_reason else None, opened=opened
             )
             structure = grammar.build(tool_use, answer)
+        if structure and not may_reason:
+            reasoning = None  # the grammar has no block, so what looks like one is the answer
+        elif answer and reasoning:
+            reasoning = replace(reasoning, answer_tags=())  # nor has it these
 
         tools = tool_use.tools if tool_use and not tool_use.forbidden else ()
         if not tools and not reasoning:
@@ -116,7 +125,8 @@ class Dialect:
         expected = Expected(
             reasoning=reasoning,
             opened=opened,
-            tool_format=self._format if tools else None,
+            mid_thought=bool(thoughts),
+            tool_format=layout if tools else None,
             names=frozenset(tool.name for tool in tools),
             only_calls=required,
             verbatim=bool(answer) and not required,
@@ -129,6 +139,7 @@ def _needs_grammar(tool_use: ToolUse) -> bool:
     return (
         tool_use.required
         or tool_use.forbidden
+        or bool(tool_use.withheld)
         or not tool_use.parallel
         or any(tool.strict for tool in tool_use.tools)
     )

@@ -17,6 +17,7 @@ class Expected:
 
     reasoning: ReasoningFormat | None = None
     opened: bool = False  # the prompt ends inside the reasoning
+    mid_thought: bool = False  # and holds its first words
     tool_format: ToolFormat | None = None
     names: Collection[str] = ()
     only_calls: bool = False  # a grammar allows no other answer
@@ -65,10 +66,11 @@ class ReplyParser:
         gap = yield from self._cursor.spaces()
         stray: tuple[str, ...] = ()
         if tags and ((yield from self._cursor.take(tags.start)) or self._expected.opened):
+            self._add_reasoning(gap if self._expected.mid_thought else "")
             yield from self._reasoning(tags)
             gap, stray = (yield from self._gap_after(tags)), tags.answer_tags
-        elif tags and (yield from self._cursor.peek(tags.end)):
-            gap = yield from self._gap_after(tags)
+        elif tags and (yield from self._cursor.peek(tags.end, *tags.answer_tags)):
+            gap, stray = (yield from self._gap_after(tags)), tags.answer_tags
         elif tags:
             stray = (tags.end,)  # the model may reason without saying so first
         yield from self._answer(gap, stray)

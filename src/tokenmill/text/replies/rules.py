@@ -78,7 +78,8 @@ class ReplyGrammar:
         names = [self._name(tool.name) for tool in tool_use.tools]
         not_prose = [f"ANY {_either(map(to_json, layout.openers))}"]
         if layout.bare:
-            not_prose.append(f"BLANKS {self._bare_beginning(_either(names))}")
+            shown = _either([*names, *map(self._name, tool_use.withheld)])
+            not_prose.append(f"BLANKS {self._bare_beginning(shown)}")
         if tags:
             not_prose.append(f"BLANKS {_either(map(to_json, (tags.start, tags.end)))}")
         self._rules["PROSE"] = f"ANY & ~({_either(not_prose)} ANY)"
@@ -154,14 +155,15 @@ class ReplyGrammar:
 
     def _bare_beginning(self, names: str) -> str:
         """All that the parser could take for the start of a call with no opener."""
+        head = "".join(f"{to_json(piece)} BLANKS " for piece in self._format.head)
         if self._format.body is Body.PYTHON:
-            return f'"[" BLANKS {names}'
+            return head + names
         members = [
             _joined(('"name"', ":"), "BLANKS") + f" BLANKS {names}",
             _joined(_TYPE_MEMBER, "BLANKS"),
             *(to_json(to_json(key)) for key in ARGUMENT_KEYS),
         ]
-        return f'"{{" BLANKS {_either(members)}'
+        return f'{head}"{{" BLANKS {_either(members)}'
 
     def _pieces(self, pieces: Pieces) -> str:
         return " ".join(self._piece(each) + "?" * (not each.strip(BLANKS)) for each in pieces)

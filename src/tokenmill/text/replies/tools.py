@@ -21,3 +21,4 @@ class ToolUse:
     required: bool
     parallel: bool
     forbidden: bool = False  # the prompt shows the tools, but none may be called
+    withheld: Sequence[str] = ()  # names of other tools, which the prompt shows too
