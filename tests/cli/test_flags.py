@@ -1,7 +1,7 @@
 import subprocess
 import sys
-import tomllib
 from dataclasses import fields
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -10,7 +10,6 @@ from tokenmill.cli import generate
 from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError
 
-PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 TENSORRT_LLM_FILE = """\
 max_batch_size: 64
 tensor_parallel_size: 8
@@ -143,7 +142,7 @@ def test_help_shows_every_usable_setting_in_full(tokenmill):
 @pytest.mark.parametrize(
     "arguments, shown",
     [
-        ("--version", f"tokenmill {PROJECT['version']}"),
+        ("--version", f"tokenmill {version('tokenmill')}"),
         ("--help", "generate"),
         ("generate --help", "--temperature"),
         ("bench latency --help", "--max-model-len"),

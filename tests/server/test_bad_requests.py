@@ -1,5 +1,6 @@
 import codecs
 import json
+import socket
 
 import pytest
 from hypothesis import given, settings
@@ -72,6 +73,8 @@ def nested(depth):
         ({"other": [[]] * 2**17}, "arrays and objects"),
         ({"prompt": [1] * (2**21 + 1)}, "values"),
         ({"prompt": "x" * (2**22 + 1), "truncate_prompt_tokens": 5}, "characters"),
+        ({"prompt": "ab" * 500, "n": 128, "prompt_logprobs": 20}, "log-probabilities"),
+        ({"structured_outputs": {"json": {}, "disable_any_whitespace": True}}, "is fixed"),
         ({"prompt": []}, "1 to"),
         ({"prompt": ""}, "empty"),
         ({"prompt": [1, "a"]}, "a list of token ids"),
@@ -110,6 +113,12 @@ def test_a_body_that_is_too_large_is_refused_unread(server):
 )
 def test_a_broken_body_is_a_bad_request(server, body):
     error_of(server.http.post(COMPLETIONS, content=body))
+
+
+def test_endless_headers_are_refused(server):
+    with socket.create_connection(server.address) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nX: " + b"x" * 2**16)
+        assert connection.recv(100).startswith(b"HTTP/1.1 431")
 
 
 def test_a_body_saved_on_windows_is_read(server):

@@ -175,6 +175,8 @@ def test_tool_choice_is_enforced_on_a_model_that_writes_noise(choice_of, bias, s
         "time"
     ]
     assert set(calls(tool_choice={"type": "allowed_tools", "allowed_tools": only_time})) == {"time"}
+    at_will = {"type": "allowed_tools", "allowed_tools": only_time | {"mode": "auto"}}
+    assert set(calls(tool_choice=at_will, **eager)) == {"time"}
     assert len(calls(tool_choice="required", **eager)) > 1
     assert len(calls(tool_choice="required", parallel_tool_calls=False, **eager)) == 1
     assert len(calls(parallel_tool_calls=False, **eager)) == 1

@@ -115,6 +115,19 @@ def test_the_sampling_fields_reach_the_sampler(server, tokenizer):
     assert 17 <= text(**few, frequency_penalty=2).count("a") <= 23
 
 
+@pytest.mark.parametrize(
+    "fields, text",
+    [
+        ({"guided_choice": ["a</s>b"]}, "a</s>b"),
+        ({"guided_regex": r"<think>a<\/think>"}, "<think>a</think>"),
+        ({"guided_json": {"const": "<tool_call>"}}, '"<tool_call>"'),
+    ],
+)
+def test_a_grammar_may_spell_what_is_also_an_added_token(server, fields, text):
+    (choice,) = server.complete(max_tokens=40, **fields)["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (text, "stop")
+
+
 def test_a_seed_repeats_and_its_absence_does_not(server):
     seeded = [server.complete(seed=-7)["choices"] for _ in range(2)]
     assert seeded[0] == seeded[1] != server.complete(seed=8)["choices"]

@@ -1,5 +1,7 @@
+import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 
@@ -79,6 +81,23 @@ def test_sigterm_refuses_new_work_and_drains_up_to_a_deadline(model_folder, smal
             assert list(short)[-1]["choices"][0]["finish_reason"] == "length"
         assert "shut down" in list(endless)[-1]["error"]["message"]
         assert server.process.wait(PATIENCE_S) == 0 and is_gone(engine)
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_https_is_served_and_an_idle_client_does_not_delay_the_exit(model_folder, small, tmp_path):
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test"
+    make += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
+    flags = "--ssl-certfile", tmp_path / "cert", "--ssl-keyfile", tmp_path / "key"
+    with (
+        serving(model_folder, *small, *flags, "--shutdown-timeout", 600) as server,
+        httpx.Client(verify=ssl.create_default_context(cafile=tmp_path / "cert")) as client,
+    ):
+        assert server.url.startswith("https:")
+        assert client.post(server.url + COMPLETIONS, json={"prompt": "a"}).status_code == 200
+        server.process.terminate()
+        assert server.process.wait(timeout=20) == 0  # TLS itself gives up after 30 s
         assert "Traceback" not in server.log
 
 

@@ -1,6 +1,7 @@
 """Clients that leave, stall, or come faster than they can be served."""
 
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -98,6 +99,13 @@ def test_a_client_that_stops_sending_is_told_so(narrow):
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
 
+@pytest.mark.parametrize("sent", [b"", b"GET /health HTTP/1.1\r\n\r\nGET /hea"])
+def test_a_connection_with_no_whole_head_is_closed(narrow, sent):
+    with socket.create_connection(narrow.address, timeout=60) as connection:
+        connection.sendall(sent)
+        assert connection.makefile("rb").read().count(b"200 OK") == bool(sent)
+
+
 def test_health_answers_during_an_endless_step(server):
     """F6"""
     with server.control("hold"), server.streaming(COMPLETIONS, **ENDLESS):
@@ -137,11 +145,30 @@ def test_an_idle_server_sleeps(server):
     assert busy_seconds() - before < 0.1
 
 
+def count_objects(server, name):
+    (server.engine if name == "engine" else server.process).send_signal(signal.SIGUSR2)
+    note = server.controls / f"objects-{name}"
+    wait_until(note.exists)
+    counts = map(int, note.read_text().split())
+    note.unlink()
+    return counts
+
+
 @pytest.mark.parametrize("name", ["server", "engine"])
 def test_start_up_objects_are_out_of_the_collectors_way(narrow, name):
     """K8"""
-    (narrow.engine if name == "engine" else narrow.process).send_signal(signal.SIGUSR1)
-    note = narrow.controls / f"objects-{name}"
-    wait_until(note.exists)
-    visited, frozen = map(int, note.read_text().split())
+    visited, frozen = count_objects(narrow, name)
     assert visited < 30_000 and frozen > 100_000
+
+
+def test_a_long_stream_gives_the_collector_little_to_visit(narrow):
+    """K8"""
+    before, _ = count_objects(narrow, "server")
+    with narrow.streaming(COMPLETIONS, **ENDLESS, logprobs=20) as chunks:
+        tokens = 0
+        while tokens < 500:
+            tokens += len(next(chunks)["choices"][0]["logprobs"]["tokens"])
+        generated = narrow.metric("generation_tokens_total")
+        during, _ = count_objects(narrow, "server")
+        tokens += narrow.metric("generation_tokens_total") - generated
+    assert during - before < 5 * tokens

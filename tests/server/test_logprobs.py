@@ -1,10 +1,13 @@
+import json
 import math
 
+import msgspec
+import numpy as np
 import pytest
 
 from tests.support.tiny_tokenizers import write_byte_level, write_sentencepiece
-from tokenmill import Logprob
-from tokenmill.server.logprobs import LogprobWriter, for_prompt
+from tokenmill.engine.logprobs import Scores
+from tokenmill.server.logprobs import LogprobWriter
 from tokenmill.text.decoding import TokenBytes
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -23,12 +26,16 @@ def test_the_bytes_of_tokens_join_up_to_the_text(tmp_path, write):
 @pytest.mark.parametrize("value", [-math.inf, math.nan, -1e30])
 def test_what_json_cannot_hold_is_floored(value):
     """A10"""
-    entry = {7: Logprob(value, 2, "a"), 8: Logprob(0.0, 1, "b")}
+    row = Scores(np.array([7, 8, 7]), np.array([value, 0, value]), rank=2)
     writer = LogprobWriter(None, 2, as_ids=True)
-    (chat,) = writer.for_chat([7], [entry])["content"]
-    assert chat["logprob"] == -9999
-    assert [each["logprob"] for each in chat["top_logprobs"]] == [0, -9999]
-    completion = writer.for_completion([7], [entry], [0])
+    written = (
+        writer.for_chat([row]),
+        writer.for_completion([7], [row], [0]),
+        writer.for_prompt([row]),
+    )
+    chat, completion, prompt = json.loads(msgspec.json.encode(written))
+    (entry,) = chat["content"]
+    assert [each["logprob"] for each in [entry, *entry["top_logprobs"]]] == [-9999, 0, -9999]
     assert completion["token_logprobs"] == [-9999]
     assert completion["top_logprobs"] == [{"token_id:8": 0, "token_id:7": -9999}]
-    assert for_prompt([None, entry], 2)[1][7]["logprob"] == -9999
+    assert prompt[0]["7"]["logprob"] == -9999

@@ -19,7 +19,7 @@ def guarded(model_folder, small, tmp_path_factory):
         *("--extra_llm_api_options", folder / "server.yaml"),
         *("--chat-template", folder / "template.jinja"),
         *("--default-chat-template-kwargs", '{"greeting": "Hi"}'),
-        *("--api-key", "one", "--api-key", "two", "--allowed-origins", f'["{ORIGIN}"]'),
+        *("--root-path", "/api", "--api-key", "one", "two", "--allowed-origins", f'["{ORIGIN}"]'),
         *("--trust-request-chat-template", "--enable-auto-tool-choice", "--access-log"),
     ]
     with serving(model_folder, *small, *flags, key="one") as server:
@@ -48,7 +48,7 @@ def test_a_key_guards_everything_but_health(guarded):
 
 def test_the_key_may_come_from_the_environment_and_the_tokenizer_be_left_out(model_folder, small):
     flags = *small, "--skip-tokenizer-init"
-    with serving(model_folder, *flags, key="k", TOKENMILL_API_KEY="k") as server:
+    with serving(f"--model={model_folder}", *flags, key="k", TOKENMILL_API_KEY="k") as server:
         error_of(httpx.get(f"{server.url}/v1/models"), 401)
         reply = server.complete([5], return_token_ids=True, logprobs=0, echo=True, max_tokens=2)
         (choice,) = reply["choices"]
@@ -56,6 +56,12 @@ def test_the_key_may_come_from_the_environment_and_the_tokenizer_be_left_out(mod
         assert choice["logprobs"]["tokens"] == [f"token_id:{token}" for token in ids]
         for path, body in [(CHAT, {"messages": HELLO}), ("/tokenize", {"prompt": "a"})]:
             assert "skip_tokenizer_init" in error_of(server.post(path, **body))
+
+
+def test_paths_work_with_and_without_the_root_path(guarded):
+    assert guarded.http.get("/api/version").json() == guarded.http.get("/version").json()
+    assert httpx.get(f"{guarded.url}/api/health").status_code == 200
+    error_of(httpx.get(f"{guarded.url}/api/version"), 401)
 
 
 def test_the_served_names_replace_the_models_own(guarded):

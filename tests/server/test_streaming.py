@@ -2,6 +2,12 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.servers import CHAT, COMPLETIONS, HELLO, error_of
+from tokenmill.config.serving import ServerSettings
+from tokenmill.engine.prompts import Preparer
+from tokenmill.server.completions import CompletionReply
+from tokenmill.server.model import ModelText, ServedModel
+from tokenmill.server.schemas.completions import CompletionRequest
+from tokenmill.text.tokenizer import Tokenizer
 
 BOTH = pytest.mark.parametrize(
     "path, prompt", [(CHAT, {"messages": HELLO}), (COMPLETIONS, {"prompt": "hello"})]
@@ -109,3 +115,16 @@ def test_echoed_logprobs_stream_unchanged(server):
         assert "".join(map(text_of, pieces)) == expected["text"]
         for name, column in expected["logprobs"].items():
             assert [each for piece in pieces for each in piece["logprobs"][name]] == column
+
+
+def test_a_choice_that_starts_early_waits_for_the_prompts_scores(model_folder):
+    tokenizer = Tokenizer(model_folder, trust_remote_code=False)
+    preparer = Preparer(tokenizer, None, vocab_size=320, max_model_len=64, sampling_defaults={})
+    model = ServedModel("tiny", [], ModelText(tokenizer, ServerSettings()), preparer)
+    body = CompletionRequest(prompt=[5, 6], n=2, prompt_logprobs=0, stream=True)
+    reply = CompletionReply(model, body)
+    first, second = reply.requests[0].choices
+    second.add(7, None, None)
+    assert reply.updates() == []
+    first.add(7, None, None)
+    assert [chunk["choices"][0]["index"] for chunk in reply.updates()] == [0, 1]

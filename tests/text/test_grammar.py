@@ -49,6 +49,7 @@ def accepts(tokenizer):
         ({"choice": ["yes", "yes sir", "🙂"]}, "🙂", "yes🙂"),
         ({"grammar": 'start: "a" start "b" | "c"'}, "aacbb", "aacb"),
         ({"grammar": 'root ::= "x" [0-9]+'}, "x12", "x"),
+        ({"grammar": '?start: "a"+'}, "aa", "b"),
         ({"structural_tag": TAGS}, 'hi [f=g]{"age":1}[/f] bye', "hi [f=g]{}[/f]"),
     ],
 )
@@ -79,6 +80,8 @@ def chained_schema(length):
         ({"json": {"$ref": "#/$defs/absent"}}, "absent"),
         ({"json": {"enum": []}}, "Unsatisfiable"),
         ({"regex": "(a"}, "invalid regex"),
+        ({"regex": "(?=a)"}, "look-around"),
+        ({"regex": "(a{1000}){1000}"}, "too many expressions"),
         ({"grammar": "start: nothing"}, "nothing"),
         ({"grammar": '{"grammars": 3}'}, "llguidance's"),
         ({"structural_tag": {"structures": [{"begin": "a"}]}}, "triggers"),

@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 from tokenmill.cli import bench
 from tokenmill.cli.chat import chat
 from tokenmill.cli.generate import generate
-from tokenmill.cli.serve import serve
+from tokenmill.cli.serve import serve, spread_lists
 from tokenmill.cli.terminal import set_up_logging, tell
 from tokenmill.errors import TokenmillError
 from tokenmill.version import __version__
@@ -73,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every console can show every answer
     try:
-        app(arguments, prog_name="tokenmill")
+        app(spread_lists(sys.argv[1:] if arguments is None else arguments), prog_name="tokenmill")
     except TokenmillError as error:
         tell(f"error: {error}")
         sys.exit(1)

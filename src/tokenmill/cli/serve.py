@@ -3,11 +3,14 @@
 import logging
 import os
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from tokenmill.cli.options import ModelArgument, with_server_settings
+import typer
+
+from tokenmill.cli.options import with_server_settings
 from tokenmill.cli.terminal import set_up_logging, show_log_of
 from tokenmill.config.declare import options_of
 from tokenmill.config.files import read_text
@@ -16,10 +19,18 @@ from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
 
 _EXIT_WAIT_S = 1.5
+_LIST_FLAGS = ("--api-key", "--served-model-name")
 
 
 @with_server_settings
-def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
+def serve(
+    source: Annotated[
+        str | None,
+        typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face Hub."),
+    ] = None,
+    *,
+    settings: dict[str, Any],
+) -> None:
     """Serve a model over HTTP, with OpenAI's API."""
     if os.name != "posix":
         raise SettingsError("the server runs on Linux and macOS; on Windows, use WSL")
@@ -27,6 +38,8 @@ def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
     if own.get("api_key") == ():  # as a failed substitution leaves it
         raise SettingsError("api_key is empty; leave it out to serve without a key")
     server = _complete(ServerSettings(**own))
+    if (model := source or server.model) is None:
+        raise SettingsError("name a model: tokenmill serve MODEL")
     engine = Settings(**settings)
     set_up_logging(verbose=True)
     show_log_of("uvicorn.error", logging.WARNING)
@@ -44,6 +57,21 @@ def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
         last_resort.daemon = True
         if threading.active_count() > 1:
             last_resort.start()
+
+
+def spread_lists(arguments: Sequence[str]) -> list[str]:
+    """vLLM's `serve MODEL --flag a b` as `serve MODEL --flag a --flag b`."""
+    command, first, *_ = *arguments, "", "-"
+    has_model = not first.startswith("-") or any(a.split("=")[0] == "--model" for a in arguments)
+    if command != "serve" or not has_model:
+        return list(arguments)  # a flag's second value would be the model
+    spread: list[str] = []
+    for argument in arguments:
+        flag = spread[-2] if len(spread) > 1 else ""
+        if flag.replace("_", "-") in _LIST_FLAGS and not argument.startswith("-"):
+            spread.append(flag)
+        spread.append(argument)
+    return spread
 
 
 def _complete(server: ServerSettings) -> ServerSettings:

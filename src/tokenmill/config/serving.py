@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenmill.config.declare import option, options_of, unknown_key, validated
 from tokenmill.config.kinds import Integer, Number, Several, Size, Switch, Table, Text
-from tokenmill.config.spellings import NoEffect, Opposite, Rule, Same
+from tokenmill.config.spellings import NoEffect, Only, Opposite, Rule, Same
 from tokenmill.errors import SettingsError
 
 API_KEY_VARIABLES = ("TOKENMILL_API_KEY", "VLLM_API_KEY")
@@ -18,6 +18,7 @@ _server = partial(option, group="Server")
 @validated(SettingsError, lambda name: unknown_key("setting", name, options_of(ServerSettings)))
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
+    model: str | None = _server(None, Text(), "The model, unless it is the first argument.")
     host: str = _server("127.0.0.1", Text(), "The address to listen on; 0.0.0.0 is every one.")
     port: int = _server(8000, Integer(0, 65535), "The port to listen on; 0 takes a free one.")
     api_key: Sequence[str] = _server(
@@ -65,7 +66,9 @@ class ServerSettings:
     root_path: str | None = _server(None, Text(), "The prefix that a proxy strips from paths.")
     ssl_certfile: str | None = _server(None, Text(), "A PEM certificate, to serve HTTPS.")
     ssl_keyfile: str | None = _server(None, Text(), "Its private key, if in another file.")
-    access_log: bool = _server(False, Switch(), "Log each request's method, path and status.")
+    access_log: bool = _server(
+        False, Switch(), "Log each request's client, method, URL and status."
+    )
 
     def __post_init__(self) -> None:
         if self.ssl_keyfile and not self.ssl_certfile:
@@ -81,6 +84,14 @@ SERVER_SPELLINGS: Mapping[str, Rule] = {
     "enable_prompt_tokens_details": NoEffect("usage always has cached tokens", switch=True),
     "scheduling_policy": NoEffect("a request's priority is always honoured"),
     "chat_template_content_format": NoEffect("text parts are always joined"),
+    "max_log_len": NoEffect("prompts are never logged"),
+    "max_logprobs": NoEffect("the limit is 20"),
+    "enable_request_id_headers": NoEffect("a request's id is in its reply's body", switch=True),
+    "disable_fastapi_docs": NoEffect("there is no /docs page", switch=True),
+    "response_role": Only(("assistant",), "replies are the assistant's"),
+    "allow_credentials": Only((False,), "the key is a header, and there are no cookies"),
+    "return_tokens_as_token_ids": Only((False,), "set that field in each request"),
+    "ssl_ca_certs": Only((), "clients' certificates are not checked"),
     "uvicorn_log_level": NoEffect("start-up, warnings and errors are always logged"),
     "log_level": NoEffect("start-up, warnings and errors are always logged"),
 }

@@ -1,8 +1,9 @@
 """One of a request's `n` answers, as it grows."""
 
+from tokenmill.engine.logprobs import Entry, Scores
 from tokenmill.engine.prompts import PreparedRequest
-from tokenmill.outputs import CompletionOutput, Logprob
-from tokenmill.text.decoding import IncrementalDecoder
+from tokenmill.outputs import CompletionOutput
+from tokenmill.text.decoding import IncrementalDecoder, TokenTexts
 from tokenmill.text.stop_strings import StopStringFilter
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -14,12 +15,13 @@ class Choice:
         params = prepared.params
         self.index = index
         self.token_ids: list[int] = []
-        self.logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
+        self.scores: list[Scores] = []  # one for each token, if they are asked for
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
         self.cumulative_logprob = 0.0
         self.text = ""
         self._params = params
+        self._entries: list[Entry] = []  # the scores that snapshots have shown
         self._prompt = prepared.prompt_token_ids
         self._shown_tokens = prepared.shown_tokens
         self._tokenizer = tokenizer if params.detokenize else None
@@ -34,7 +36,7 @@ class Choice:
     @property
     def only_collects_tokens(self) -> bool:
         """If so, appending to `token_ids` may stand in for `add`, up to the last token."""
-        return not self._decodes_each_token and self.logprobs is None
+        return not self._decodes_each_token and self._params.logprobs is None
 
     def add(self, token: int, finish_reason: str | None, stop_token: int | None) -> None:
         """Takes a token and the scheduler's verdict on it. A stop string may overrule that."""
@@ -55,10 +57,9 @@ class Choice:
         if tokens and (decoder := self._get_decoder()):
             self._extend_text(decoder.extend(tokens))
 
-    def add_logprobs(self, token: int, logprobs: dict[int, Logprob]) -> None:
-        assert self.logprobs is not None
-        self.logprobs.append(logprobs)
-        self.cumulative_logprob += logprobs[token].logprob
+    def add_scores(self, scores: Scores) -> None:
+        self.scores.append(scores)
+        self.cumulative_logprob += float(scores.values[0])
 
     def finish(self, reason: str) -> None:
         self.catch_up()
@@ -68,8 +69,11 @@ class Choice:
             self.text += self._stops.flush()
         self.finish_reason = self.finish_reason or reason
 
-    def snapshot(self, seen_tokens: int, seen_text: int) -> CompletionOutput:
-        logprobs = self.logprobs
+    def snapshot(
+        self, seen_tokens: int, seen_text: int, texts: TokenTexts | None
+    ) -> CompletionOutput:
+        self._entries += [each.entry(texts) for each in self.scores[len(self._entries) :]]
+        logprobs = None if self._params.logprobs is None else self._entries
         return CompletionOutput(
             index=self.index,
             text=self.text,

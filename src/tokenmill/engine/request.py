@@ -11,6 +11,7 @@ from tokenmill.engine.logprobs import PromptScores
 from tokenmill.engine.prompts import PreparedRequest
 from tokenmill.errors import TokenmillError
 from tokenmill.outputs import RequestMetrics, RequestOutput
+from tokenmill.text.decoding import TokenTexts
 from tokenmill.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,10 @@ class Request:
             for index in range(prepared.params.n)
         ]
         self.sequence_ids = range(0)  # one for each choice, given on submission
-        self.prompt_scores: PromptScores | None = None
+        self.prompt_scores = None
+        if (count := prepared.params.prompt_logprobs) is not None:
+            self.prompt_scores = PromptScores(len(prepared.prompt_token_ids), count)
+        self.token_texts: TokenTexts | None = None  # to name the tokens of log-probabilities
         self.num_cached_tokens = 0
         self.arrival_time = time.monotonic()
         self.scheduled_time: float | None = None
@@ -74,13 +78,14 @@ class Request:
     def snapshot(self, seen: Sequence[tuple[int, int]] = ()) -> tuple[int, RequestOutput]:
         """Its version and state. `seen` has the tokens and characters each choice has shown."""
         seen = seen or [(0, 0)] * len(self.choices)
+        scores, texts = self.prompt_scores, self.token_texts
         with self.lock:
             return self._version, RequestOutput(
                 request_id=self.id,
                 prompt=self.prepared.prompt,
                 prompt_token_ids=self.prepared.prompt_token_ids.copy(),
-                prompt_logprobs=self.prompt_scores.read() if self.prompt_scores else None,
-                outputs=[choice.snapshot(*seen[choice.index]) for choice in self.choices],
+                prompt_logprobs=scores.entries(texts) if scores else None,
+                outputs=[choice.snapshot(*seen[choice.index], texts) for choice in self.choices],
                 finished=self.finished,
                 num_cached_tokens=self.num_cached_tokens,
                 metrics=RequestMetrics(

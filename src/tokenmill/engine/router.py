@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 
 from tokenmill.engine.choice import Choice
-from tokenmill.engine.logprobs import PromptScores, read_logprobs
+from tokenmill.engine.logprobs import Scores
 from tokenmill.engine.report import StepReport
 from tokenmill.engine.request import Request
 from tokenmill.errors import EngineError, RequestError
@@ -37,10 +37,8 @@ class Router:
         self._unwanted: list[int] = []
 
     def open(self, request: Request) -> None:
-        prepared = request.prepared
-        if (count := prepared.params.prompt_logprobs) is not None:
-            length = len(prepared.prompt_token_ids)
-            request.prompt_scores = PromptScores(length, count, self._texts_for(request))
+        if request.prepared.params.detokenize:
+            request.token_texts = self._token_texts
         for sequence_id, choice in zip(request.sequence_ids, request.choices, strict=True):
             self._open[sequence_id] = request, choice
 
@@ -98,8 +96,7 @@ class Router:
                 count = request.prepared.params.logprobs
                 if count is not None:
                     assert table is not None
-                    logprobs = read_logprobs(table, new.index, count, self._texts_for(request))
-                    choice.add_logprobs(new.token, logprobs)
+                    choice.add_scores(Scores.of(table, new.index, count))
                 choice.add(new.token, new.finish_reason, new.stop_token)
                 request.record(choice, now)
         except Exception as error:
@@ -124,9 +121,6 @@ class Router:
 
     def _request_of(self, sequence_id: int) -> Request | None:
         return self._open[sequence_id][0] if sequence_id in self._open else None
-
-    def _texts_for(self, request: Request) -> TokenTexts | None:
-        return self._token_texts if request.prepared.params.detokenize else None
 
     def _fail(self, request: Request, error: RequestError) -> None:
         # A constraint's message may quote the request's text.

@@ -30,8 +30,13 @@ from tokenmill.version import __version__
 
 
 def build_app(model: ServedModel, service: Service, settings: ServerSettings) -> FastAPI:
-    # No /docs: that page would load its scripts from another site.
-    app = FastAPI(title="tokenmill", version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="tokenmill",
+        version=__version__,
+        root_path=(settings.root_path or "").rstrip("/"),
+        docs_url=None,  # these two pages would load their scripts from another site
+        redoc_url=None,
+    )
     bodies = Bodies(app)
     _add_work_routes(app, bodies, model, service, Intake(settings, service.pacer))
     _add_model_routes(app, model)
@@ -57,8 +62,8 @@ def _add_work_routes(
         http: Request, schema: type[Schema], answer: Callable[[ServedModel, Schema], Reply]
     ) -> Response:
         arrival_time = time.monotonic()
-        service.check_room()
-        reply = await intake.process(http, schema, lambda body: answer(model, body))
+        with service.preparing():
+            reply = await intake.process(http, schema, lambda body: answer(model, body))
         for request in reply.requests:
             request.arrival_time = arrival_time
         return GeneratedResponse(service, reply)

@@ -15,8 +15,8 @@ class RequireKey:
         self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if path == "/health" or self._has_key(scope):
+        open_paths = "/health", scope.get("root_path", "") + "/health"
+        if scope["path"] in open_paths or self._has_key(scope):
             return await self._app(scope, receive, send)
         refusal = ApiError(
             401,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from tokenmill.server.logprobs import LogprobWriter
 from tokenmill.server.model import ServedModel
 from tokenmill.server.reply import Cursor, Json, Reply
 from tokenmill.server.schemas.chat import ChatRequest
@@ -40,11 +39,7 @@ class ChatReply(Reply):
         self._calls_field = "function_call" if body.uses_functions else "tool_calls"
         last = body.messages[-1]
         self._echo = last.text if body.echo and last.role == "assistant" else ""
-        self._logprobs = None
-        if body.logprobs:
-            self._logprobs = LogprobWriter(
-                model.text.token_bytes, body.top_logprobs, as_ids=body.return_tokens_as_token_ids
-            )
+        self._logprobs = self._writer(body.top_logprobs) if body.logprobs else None
 
     def whole(self) -> Json:
         choices = []
@@ -87,7 +82,7 @@ class ChatReply(Reply):
                 self._have_called.add(cursor.index)
             if piece.finish_reason == "stop" and cursor.index in self._have_called:
                 piece = piece._replace(finish_reason=self._calls_field)
-        logprobs = self._logprobs and self._logprobs.for_chat(piece.token_ids, piece.logprobs)
+        logprobs = self._logprobs and self._logprobs.for_chat(piece.scores)
         ending = self._ending(cursor, piece)
         return {"index": cursor.index, "delta": delta, "logprobs": logprobs, **ending}
 

@@ -35,11 +35,7 @@ class CompletionReply(Reply):
         self._generates = body.max_tokens > 0
         self._echoes = [_prompt_text(model, each) for each in prepared] if body.echo else []
         self._offsets: dict[int, int] = {}  # where each choice's next token begins in its text
-        self._logprobs = None
-        if body.logprobs is not None:
-            self._logprobs = LogprobWriter(
-                model.text.token_bytes, body.logprobs, as_ids=body.return_tokens_as_token_ids
-            )
+        self._logprobs = None if body.logprobs is None else self._writer(body.logprobs)
 
     def whole(self) -> Json:
         candidates = len(self.requests[0].choices)
@@ -65,7 +61,7 @@ class CompletionReply(Reply):
         if self._logprobs is not None:
             start = self._offsets.get(cursor.index, len(echo))
             *offsets, self._offsets[cursor.index] = self._logprobs.offsets(piece.token_ids, start)
-            logprobs = self._logprobs.for_completion(piece.token_ids, piece.logprobs, offsets)
+            logprobs = self._logprobs.for_completion(piece.token_ids, piece.scores, offsets)
             if is_first and self._echoes:
                 before = _prompt_logprobs(self._logprobs, cursor, echo)
                 logprobs = {name: before[name] + logprobs[name] for name in logprobs}
@@ -102,7 +98,7 @@ def _prompt_logprobs(writer: LogprobWriter, cursor: Cursor, text: str) -> dict[s
     # Lined up at the end, as the tokenizer may have put a token or a space before the text.
     *offsets, end = writer.offsets(ids, 0)
     offsets = [max(offset + len(text) - end, 0) for offset in offsets]
-    return writer.for_completion(ids, scores.read(), offsets)
+    return writer.for_completion(ids, scores.rows(), offsets)
 
 
 def _logprob_per_token(cursor: Cursor) -> float:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from tokenmill.server.errors import ApiError
 
+MAX_HEAD_BYTES = 2**16
 MAX_JSON_DEPTH = 100
 # The parser holds the interpreter from start to end. These keep that under a tenth of a second.
 MAX_JSON_VALUES = 2**21
@@ -12,8 +13,9 @@ MAX_JSON_CONTAINERS = 2**17
 MAX_N = 128
 MAX_PROMPTS = 2048
 MAX_SEQUENCES = 8192  # prompts times choices
-MAX_TOOLS = 512
-# Tokenizing takes about 100 bytes of memory for each character.
+MAX_PROMPT_LOGPROBS = 2**21  # each is some 70 bytes of the reply
+MAX_TOOLS = 256
+# Tokenizing takes up to 300 bytes of memory for each character.
 MAX_TOKENIZED_CHARACTERS = 2**22
 BODIES_HELD = 16  # of the largest size, or as many bytes in smaller ones
 
@@ -26,14 +28,11 @@ class Allowance:
         self._refusal = refusal
         self._taken = 0
 
-    def check(self, amount: int) -> None:
+    def take(self, amount: int) -> None:
         if self._taken + amount > self.size:
             raise ApiError(
                 429, self._refusal, code="rate_limit_exceeded", headers={"Retry-After": "1"}
             )
-
-    def take(self, amount: int) -> None:
-        self.check(amount)
         self._taken += amount
 
     def give_back(self, amount: int) -> None:

@@ -1,5 +1,6 @@
 """The server's socket, and uvicorn on it."""
 
+import asyncio
 import ipaddress
 import logging
 import resource
@@ -13,6 +14,7 @@ from starlette.types import ASGIApp
 
 from tokenmill.config.serving import ServerSettings
 from tokenmill.errors import SettingsError
+from tokenmill.server.connection import guarded_protocol
 
 logger = logging.getLogger(__name__)
 
@@ -42,14 +44,14 @@ class Listener:
         scheme = "https" if settings.ssl_certfile else "http"
         self.url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
-    def open(self, app: ASGIApp) -> uvicorn.Server:
+    def open(self, app: ASGIApp) -> "HttpServer":
         """Until now connections were refused. The caller runs `serve([listener.socket])`."""
         with _explaining_failure(self._settings):
             self.socket.listen(_BACKLOG)
         _allow_many_connections()
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=guarded_protocol(self._settings.client_timeout),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -57,18 +59,27 @@ class Listener:
             server_header=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            root_path=self._settings.root_path or "",
             ssl_certfile=self._settings.ssl_certfile,
             ssl_keyfile=self._settings.ssl_keyfile,
         )
         config.load()
-        return _SignalFreeServer(config)
+        return HttpServer(config)
 
 
-class _SignalFreeServer(uvicorn.Server):
+class HttpServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # they are handled from before the model loads
+
+    async def drain(self) -> None:
+        """Closes the port, and returns once every reply has been sent.
+
+        `serve` also waits for idle connections to close, which under TLS is up to their clients.
+        """
+        self.should_exit = True
+        state = self.server_state
+        while state.tasks or any(c.transport.get_write_buffer_size() for c in state.connections):
+            await asyncio.sleep(0.05)
 
 
 def _check_certificate(settings: ServerSettings) -> None:

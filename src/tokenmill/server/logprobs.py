@@ -1,11 +1,16 @@
-"""Log-probabilities in the shapes of OpenAI's two APIs, and of vLLM's for prompts."""
+"""Log-probabilities in the shapes of OpenAI's two APIs, and of vLLM's for prompts.
 
-from collections.abc import Iterable, Sequence
+Each position is encoded at once. Encoding a million small objects in one call would hold the
+interpreter for a second.
+"""
+
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from tokenmill.engine.logprobs import Entry
-from tokenmill.outputs import Logprob
+import msgspec
+
+from tokenmill.engine.logprobs import Scores
 from tokenmill.text.decoding import TokenBytes
 
 FLOOR = -9999.0  # JSON has no minus infinity
@@ -20,47 +25,53 @@ class LogprobWriter:
         self._count = count
         self._as_ids = as_ids or token_bytes is None
 
-    def for_chat(self, tokens: Sequence[int], entries: Sequence[Entry]) -> dict[str, Any]:
+    def for_chat(self, rows: Sequence[Scores]) -> dict[str, Any]:
         content = []
-        for token, entry in zip(tokens, entries, strict=True):
-            likeliest = sorted(entry, key=lambda each: entry[each].rank)
-            # A tie can give the actual token the rank of one of those that were listed instead.
-            top = likeliest if len(entry) == self._count else [t for t in likeliest if t != token]
-            described = [self._describe(each, entry[each]) for each in top[: self._count]]
-            content.append(self._describe(token, entry[token]) | {"top_logprobs": described})
+        for row in rows:
+            actual, *top = (self._describe(token, value) for token, value, _ in row.ranked())
+            content.append(_encoded(actual | {"top_logprobs": top}))
         return {"content": content, "refusal": None}
 
     def for_completion(
-        self, tokens: Sequence[int], entries: Sequence[Entry | None], offsets: Iterable[int]
+        self, tokens: Sequence[int], rows: Sequence[Scores | None], offsets: list[int]
     ) -> dict[str, list[Any]]:
         return {
             "tokens": [self._name(token) for token in tokens],
-            "token_logprobs": [
-                None if entry is None else _floored(entry[token])
-                for token, entry in zip(tokens, entries, strict=True)
-            ],
-            "top_logprobs": [
-                None if entry is None else self._by_name(token, entry)
-                for token, entry in zip(tokens, entries, strict=True)
-            ],
-            "text_offset": list(offsets),
+            "token_logprobs": [row and _floored(float(row.values[0])) for row in rows],
+            "top_logprobs": [row and self._by_name(row) for row in rows],
+            "text_offset": offsets,
         }
+
+    def for_prompt(self, rows: Sequence[Scores | None]) -> list[msgspec.Raw | None]:
+        return [row and self._by_id(row) for row in rows]
 
     def offsets(self, tokens: Sequence[int], start: int) -> list[int]:
         """The character at which each token begins, and then where the last one ends."""
         lengths = (len(self._bytes(t).translate(None, _CONTINUATION_BYTES)) for t in tokens)
         return list(accumulate(lengths, initial=start))
 
-    def _describe(self, token: int, logprob: Logprob) -> dict[str, Any]:
+    def _describe(self, token: int, value: float) -> dict[str, Any]:
         spelt = list(self._bytes(token)) if self._token_bytes is not None else None
-        return {"token": self._name(token), "logprob": _floored(logprob), "bytes": spelt}
+        return {"token": self._name(token), "logprob": _floored(value), "bytes": spelt}
 
-    def _by_name(self, actual: int, entry: Entry) -> dict[str, float]:
+    def _by_name(self, row: Scores) -> msgspec.Raw:
+        actual, *top = row.ranked(self._count)
         named: dict[str, float] = {}
-        for token, logprob in sorted(entry.items(), key=lambda item: item[1].rank):
-            if token == actual or logprob.rank <= self._count:
-                named.setdefault(self._name(token), _floored(logprob))  # two may read alike
-        return named
+        for token, value, _ in [*top, actual]:
+            named.setdefault(self._name(token), _floored(value))  # two may read alike
+        return _encoded(named)
+
+    def _by_id(self, row: Scores) -> msgspec.Raw:
+        return _encoded(
+            {
+                token: {
+                    "logprob": _floored(value),
+                    "rank": rank,
+                    "decoded_token": self._name(token),
+                }
+                for token, value, rank in row.ranked(self._count)
+            }
+        )
 
     def _name(self, token: int) -> str:
         if self._as_ids:
@@ -75,22 +86,9 @@ class LogprobWriter:
         return b"" if self._token_bytes is None else self._token_bytes[token]
 
 
-def for_prompt(entries: Sequence[Entry | None], count: int) -> list[dict[int, Any] | None]:
-    """An entry's first token is the actual one."""
-    return [
-        entry
-        and {
-            token: {
-                "logprob": _floored(each),
-                "rank": each.rank,
-                "decoded_token": each.decoded_token,
-            }
-            for index, (token, each) in enumerate(entry.items())
-            if index == 0 or each.rank <= count
-        }
-        for entry in entries
-    ]
+def _encoded(value: Any) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(value))
 
 
-def _floored(logprob: Logprob) -> float:
-    return logprob.logprob if logprob.logprob > FLOOR else FLOOR  # NaN too
+def _floored(value: float) -> float:
+    return value if value > FLOOR else FLOOR  # NaN too

@@ -11,7 +11,7 @@ from tokenmill.config.serving import ServerSettings
 from tokenmill.engine.prompts import PreparedRequest, Preparer, Prompt
 from tokenmill.errors import RequestError
 from tokenmill.server.errors import ApiError
-from tokenmill.server.limits import MAX_TOKENIZED_CHARACTERS
+from tokenmill.server.limits import MAX_PROMPT_LOGPROBS, MAX_TOKENIZED_CHARACTERS
 from tokenmill.server.schemas.chat import Conversation
 from tokenmill.server.schemas.generation import GenerationFields
 from tokenmill.text.decoding import TokenBytes
@@ -105,6 +105,13 @@ class ServedModel:
         prepared = self._preparer.prepare(
             prompts, [params] * len(prompts), add_special_tokens=add_special_tokens
         )
+        if params.prompt_logprobs is not None:
+            scored = sum(len(each.prompt_token_ids) for each in prepared)
+            if (count := scored * (1 + params.prompt_logprobs) * fields.n) > MAX_PROMPT_LOGPROBS:
+                raise RequestError(
+                    f"the reply would have {count} log-probabilities for prompts; "
+                    f"the limit is {MAX_PROMPT_LOGPROBS}"
+                )
         return [
             replace(each, priority=fields.priority, cache_salt=salt, shown_tokens=shown_tokens)
             for each in prepared

@@ -4,19 +4,20 @@ import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from tokenmill.engine.choice import Choice
-from tokenmill.engine.logprobs import Entry
+from tokenmill.engine.logprobs import Scores
 from tokenmill.engine.prompts import PreparedRequest
 from tokenmill.engine.request import Request
-from tokenmill.server.logprobs import for_prompt
+from tokenmill.server.logprobs import LogprobWriter
 from tokenmill.server.model import ServedModel
 from tokenmill.server.schemas.generation import GenerationFields
 
 Json = dict[str, Any]
 
-_QUICK_TOKENS = 256
+_QUICK_VALUES = 4096  # tokens and log-probabilities; a few milliseconds of writing
 
 
 class Piece(NamedTuple):
@@ -24,7 +25,7 @@ class Piece(NamedTuple):
 
     text: str
     token_ids: list[int]
-    logprobs: list[Entry]
+    scores: list[Scores]
     finish_reason: str | None
 
 
@@ -40,6 +41,9 @@ class Cursor:
 
     @property
     def backlog(self) -> int:
+        request = self.request
+        if request.prompt_scores and not request.choices[0].token_ids:
+            return 0  # the first choice scores the prompt for all, and has not finished it
         return len(self.choice.token_ids) - self.tokens_given
 
     def advance(self) -> Piece:
@@ -49,7 +53,7 @@ class Cursor:
             piece = Piece(
                 choice.text[self._characters_given :],
                 choice.token_ids[start:],
-                choice.logprobs[start:] if choice.logprobs else [],
+                choice.scores[start:],
                 None if choice.finish_reason == "error" else choice.finish_reason,
             )
         self.tokens_given += len(piece.token_ids)
@@ -74,6 +78,9 @@ class Reply(ABC):
         choices = [(request, choice) for request in self.requests for choice in request.choices]
         self._cursors = [Cursor(index, *pair) for index, pair in enumerate(choices)]
         self._return_token_ids = fields.return_token_ids
+        self._writer = partial(
+            LogprobWriter, model.text.token_bytes, as_ids=fields.return_tokens_as_token_ids
+        )
         self._prompt_logprobs = fields.prompt_logprobs
         self._usage_at_end = fields.stream_options.include_usage
         self._usage_always = self._usage_at_end and fields.stream_options.continuous_usage_stats
@@ -85,11 +92,13 @@ class Reply(ABC):
         }
 
     @property
-    def has_slow_updates(self) -> bool:
-        """Whether `updates` should be left to a worker thread."""
-        if self.requests[0].prompt_scores is not None:
+    def is_slow_to_write(self) -> bool:
+        """Whether `updates` or `whole` should now be left to a worker thread."""
+        params = self.requests[0].prepared.params
+        if params.prompt_logprobs is not None:
             return True
-        return sum(cursor.backlog for cursor in self._cursors) > _QUICK_TOKENS
+        tokens = sum(cursor.backlog for cursor in self._cursors)
+        return tokens * (1 if params.logprobs is None else 4 + params.logprobs) > _QUICK_VALUES
 
     def updates(self) -> list[Json]:
         """A chunk for each choice that has news."""
@@ -127,8 +136,8 @@ class Reply(ABC):
         if self._return_token_ids:
             fields["prompt_token_ids"] = request.prepared.prompt_token_ids
         if self._prompt_logprobs is not None and request.prompt_scores is not None:
-            entries = request.prompt_scores.read()
-            fields["prompt_logprobs"] = for_prompt(entries, self._prompt_logprobs)
+            rows = request.prompt_scores.rows()
+            fields["prompt_logprobs"] = self._writer(self._prompt_logprobs).for_prompt(rows)
         return fields
 
     def _usage(self) -> Json:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import copy
 from typing import Any
 
@@ -59,7 +59,7 @@ class GeneratedResponse(Response):
                 if job.error is not None:
                     raise copy(job.error)
                 if not client_left.done():
-                    content = await asyncio.to_thread(lambda: encode(self._reply.whole()))
+                    content = await self._write(lambda: encode(self._reply.whole()))
                     await EncodedResponse(content)(scope, receive, send)
             finally:
                 client_left.cancel()
@@ -68,6 +68,9 @@ class GeneratedResponse(Response):
         while (await receive())["type"] != "http.disconnect":
             pass
         self._service.abort(job)
+
+    async def _write(self, writer: Callable[[], bytes]) -> bytes:
+        return await asyncio.to_thread(writer) if self._reply.is_slow_to_write else writer()
 
     async def _stream(self, job: Job, send: Send) -> None:
         """While `send` waits for a slow reader, tokens gather, and then go in one chunk."""
@@ -78,10 +81,7 @@ class GeneratedResponse(Response):
             while not finished:
                 await job.change()
                 finished = job.finished
-                if reply.has_slow_updates:
-                    data = await asyncio.to_thread(lambda: _events(reply.updates()))
-                else:
-                    data = _events(reply.updates())
+                data = await self._write(lambda: _events(reply.updates()))
                 if data and not finished:
                     await send(_body(data))
             data += _events([ApiError.of(job.error).body()] if job.error else reply.closing())

@@ -62,15 +62,16 @@ async def _serve(
         await _first_of([serving, told_to_stop, engine.ended])
 
         service.stop_accepting()
-        http.should_exit = True  # it closes the port, and ends once its requests have
+        drained = asyncio.create_task(http.drain())
         if not engine.ended.done():
             logger.info("stopping; open requests have %g s to finish", server.shutdown_timeout)
             told_again = asyncio.create_task(signals.get())
-            await _first_of([serving, told_again, engine.ended], server.shutdown_timeout)
+            await _first_of([drained, told_again, engine.ended], server.shutdown_timeout)
             told_again.cancel()
         failure = engine.ended.result() if engine.ended.done() else None
         engine.stop()
         await _first_of([serving], _FAREWELL_S)
+        drained.cancel()
         if failure is not None:
             raise failure
     finally:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from functools import partial
 
@@ -44,7 +44,7 @@ class Job:
 
 
 class Service:
-    """`capacity` is how many sequences may be open, from submission to the reply's last byte."""
+    """`capacity` is how many sequences may be open, from arrival to the reply's last byte."""
 
     def __init__(
         self,
@@ -69,10 +69,10 @@ class Service:
         if self._refusal is not None:
             raise copy(self._refusal)
 
-    def check_room(self) -> None:
-        """Refuses a request before any work has been spent on it."""
+    def preparing(self) -> AbstractContextManager[None]:
+        """Holds a place for a request, or refuses it before any work has been spent on it."""
         self.check_health()
-        self._sequences.check(1)
+        return self._sequences.holding(1)
 
     def stop_accepting(self) -> None:
         self._refusal = self._refusal or EngineError("the server is shutting down")

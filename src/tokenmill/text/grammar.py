@@ -24,6 +24,7 @@ from tokenmill.text.tokenizer import Tokenizer
 _WHITESPACE = r" |\n[ \t]{0,16}"
 _CACHED_GRAMMARS = 64
 _LONGEST_REASON = 500
+_TRIAL_TOKENS = 4
 
 Part = dict[str, Any]  # one of llguidance's "grammars"
 
@@ -71,14 +72,20 @@ class Grammars:
 
     def _compile(self, grammar: str) -> LLMatcher:
         check_survivable(grammar)
+        if self._spells_added_token(grammar):
+            grammar = _without_forcing(grammar)
         limits = LLParserLimits(verbose_errors=False)  # they would quote the answer so far
         matcher = LLMatcher(self.load_vocabulary(), grammar, log_level=0, limits=limits)
-        if not matcher.is_error():
-            matcher.compute_bitmask()  # finds grammars that nothing can start
-        if matcher.is_error():
-            reason = matcher.get_error().partition("\n")[0][:_LONGEST_REASON]
-            raise RequestError(f"the structured output cannot be compiled: {reason}")
+        matcher.compute_bitmask()
+        if (trial := _walk_a_little(matcher.deep_copy(), self.eos_ids)).is_error():
+            raise RequestError(f"the structured output cannot be compiled: {error_of(trial)}")
         return matcher
+
+    def _spells_added_token(self, grammar: str) -> bool:
+        unescaped = grammar.replace("\\", "")
+        added = self._tokenizer.hf.get_added_vocab()
+        texts = (json.dumps(text)[1:-1].replace("\\", "") for text in added if text.strip())
+        return any(text in unescaped for text in texts)
 
     def _read_vocabulary(self) -> LLTokenizer:
         backend = getattr(self._tokenizer.hf, "backend_tokenizer", None)
@@ -93,6 +100,32 @@ class Grammars:
             return LLTokenizer(json.dumps(described), self._vocab_size, sorted(self.eos_ids))
         except ValueError as error:
             raise RequestError(f"structured output cannot use this tokenizer: {error}") from None
+
+
+def error_of(matcher: LLMatcher) -> str:
+    """Without the lines that quote the grammar."""
+    first, *others = matcher.get_error().split("\n")
+    causes = [line.removeprefix("error:") for line in others if line.startswith("error:")]
+    return "".join([first[:_LONGEST_REASON], *causes[:1]])
+
+
+def _walk_a_little(matcher: LLMatcher, eos_ids: frozenset[int]) -> LLMatcher:
+    """A grammar that is too costly fails here, and not in a step that others are waiting for."""
+    for _ in range(_TRIAL_TOKENS):
+        allowed = int.from_bytes(matcher.compute_bitmask(), "little")
+        token = allowed.bit_length() - 1
+        if matcher.is_stopped() or token in eos_ids:
+            break
+        matcher.consume_token(token)
+    return matcher
+
+
+def _without_forcing(grammar: str) -> str:
+    """llguidance tokenizes text that must follow, and then refuses an added token among that."""
+    root, *others = json.loads(grammar)["grammars"]
+    name = root.get("name") or "unforced"
+    outer = {"lark_grammar": f'%llguidance {{"no_forcing": true}}\nstart: @{name}'}
+    return json.dumps({"grammars": [outer, {**root, "name": name}, *others]})
 
 
 def _parts(params: StructuredOutputsParams) -> list[Part]:
@@ -116,7 +149,7 @@ def _with_whitespace_cap(schema: Mapping[str, Any]) -> dict[str, Any]:
 def _read_grammar(text: str) -> list[Part]:
     if not text.lstrip().startswith("{"):
         try:
-            return [{"lark_grammar": grammar_from("grammar", text)}]
+            return [{"lark_grammar": grammar_from("gbnf", text) if "::=" in text else text}]
         except ValueError as error:
             raise RequestError(f"the grammar is neither Lark nor GBNF: {error}") from None
     try:

@@ -59,13 +59,13 @@ def rig_server():
 
 
 def watch_collections(name):
-    """On SIGUSR1, notes how many objects a full collection would visit, and how many not."""
+    """On SIGUSR2, notes how many objects a full collection would visit, and how many not."""
 
     def note(*_):
         (CONTROLS / "partial").write_text(f"{len(gc.get_objects())} {gc.get_freeze_count()}")
         (CONTROLS / "partial").rename(CONTROLS / f"objects-{name}")
 
-    signal.signal(signal.SIGUSR1, note)
+    signal.signal(signal.SIGUSR2, note)
 
 
 if "tokenmill.engine.process.child" in sys.orig_argv:

@@ -161,8 +161,10 @@ class ChatRequest(Conversation, GenerationFields):
             return None
         if mode == "none" or not names:
             return ToolUse(list(tools.values()), required=False, parallel=False, forbidden=True)
-        callable_tools = [tools[name] for name in dict.fromkeys(names)]
-        return ToolUse(callable_tools, required=mode == "required", parallel=parallel)
+        allowed_tools = [tools.pop(name) for name in dict.fromkeys(names)]
+        return ToolUse(
+            allowed_tools, required=mode == "required", parallel=parallel, withheld=list(tools)
+        )
 
     def _tools_by_name(self) -> dict[str, Tool]:
         tools: dict[str, Tool] = {}

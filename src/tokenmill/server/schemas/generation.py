@@ -151,6 +151,8 @@ class GenerationFields(Body):
             for kind, value in spelling.items()
             if value is not None and value is not False
         ]
+        if unfit := dict(asked).keys() & {"disable_any_whitespace", "whitespace_pattern"}:
+            raise ApiError(400, f"{min(unfit)} is not supported: the whitespace of JSON is fixed")
         if len(dict(asked)) < len(asked):
             raise ApiError(400, "the answer's structure is given twice; keep one")
         return StructuredOutputsParams(**dict(asked)) if asked else None
