@@ -8,11 +8,9 @@ from numpy.typing import NDArray
 
 from tokenmill.errors import RequestError
 from tokenmill.scheduler.sequence import SequenceSpec
-from tokenmill.text.grammar import Grammars
+from tokenmill.text.grammar import Grammars, error_of
 
 Bits = NDArray[np.int32]  # token t is bit t % 32 of word t // 32
-
-_LONGEST_REASON = 500
 
 
 class Guide:
@@ -50,8 +48,7 @@ class Guide:
     def narrow(self, bits: Bits) -> None:
         """From the matcher's mask, if there is a matcher, to the tokens that may be sampled."""
         if self.matcher and self.matcher.is_error():
-            reason = self.matcher.get_error().partition("\n")[0][:_LONGEST_REASON]
-            raise RequestError(f"the structured output cannot go on: {reason}")
+            raise RequestError(f"the structured output cannot go on: {error_of(self.matcher)}")
         if self._allowed is not None:
             bits &= self._allowed
         for length, endings in self._banned.items():
