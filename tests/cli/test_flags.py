@@ -1,7 +1,6 @@
 import subprocess
 import sys
 from dataclasses import fields
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from tokenmill.cli import generate
 from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError
+from tokenmill.version import __version__
 
 TENSORRT_LLM_FILE = """\
 max_batch_size: 64
@@ -142,7 +142,7 @@ def test_help_shows_every_usable_setting_in_full(tokenmill):
 @pytest.mark.parametrize(
     "arguments, shown",
     [
-        ("--version", f"tokenmill {version('tokenmill')}"),
+        ("--version", f"tokenmill {__version__}"),
         ("--help", "generate"),
         ("generate --help", "--temperature"),
         ("bench latency --help", "--max-model-len"),
