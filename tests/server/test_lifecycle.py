@@ -146,3 +146,9 @@ print({{"fastapi", "starlette", "uvicorn", "msgspec", "aiohttp"}} & set(sys.modu
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "set()\n", done.stderr
+
+
+def test_the_server_imports_no_torch():
+    """Some versions of transformers do, when they load a tokenizer."""
+    program = "import sys, tokenmill.server.run; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -109,4 +109,3 @@ def test_one_loopback_port_is_all_that_listens(server):
         if connection.status == psutil.CONN_LISTEN
     ]
     assert listening == [("127.0.0.1", server.address[1])]
-    assert not any("libtorch" in each.path for each in parent.memory_maps())
