@@ -27,8 +27,8 @@ class Intake:
         self._bytes = Allowance(
             BODIES_HELD * self._max_size, "the server is reading too many large requests"
         )
-        # Three queues, so that ordinary requests never wait behind slow ones. Theirs has few
-        # threads, since more would only take the interpreter from each other and from the loop.
+        # Three queues, so that ordinary requests never wait behind slow ones. More quick
+        # threads would only take the interpreter from each other and from the loop.
         self._quick = ThreadPoolExecutor(2, "tokenmill-quick")
         self._slow = ThreadPoolExecutor(8, "tokenmill-slow")
         self._huge = ThreadPoolExecutor(2, "tokenmill-huge")

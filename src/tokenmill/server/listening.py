@@ -3,15 +3,15 @@
 import asyncio
 import ipaddress
 import logging
-import resource
 import socket
 import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from tokenmill.config.open_files import allow_many_connections
 from tokenmill.config.serving import ServerSettings
 from tokenmill.errors import SettingsError
 from tokenmill.server.connection import guarded_protocol
@@ -48,7 +48,7 @@ class Listener:
         """Until now connections were refused. The caller runs `serve([listener.socket])`."""
         with _explaining_failure(self._settings):
             self.socket.listen(_BACKLOG)
-        _allow_many_connections()
+        allow_many_connections()
         config = uvicorn.Config(
             app,
             http=guarded_protocol(self._settings.client_timeout),
@@ -102,10 +102,3 @@ def _explaining_failure(settings: ServerSettings) -> Iterator[None]:
         raise SettingsError(
             f"cannot listen on {settings.host}, port {settings.port}: {reason}"
         ) from None
-
-
-def _allow_many_connections() -> None:
-    """The usual limit of 1,024 open files is less than one batch."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -48,7 +48,7 @@ class ModelText:
         dialect = self._dialect_of(chat.chat_template) if chat.chat_template else self.dialect
         defaults: dict[str, Any] = dict(self._settings.default_chat_template_kwargs or {})
         text = dialect.render(
-            [message.for_template() for message in chat.messages],
+            [message.model_dump(exclude_none=True) for message in chat.messages],
             tools=[tool.model_dump(exclude_none=True) for tool in chat.all_tools],
             documents=chat.documents,
             add_generation_prompt=chat.opens_a_turn,

@@ -21,7 +21,7 @@ from tokenmill.text.grammar_trial import check_survivable
 from tokenmill.text.tokenizer import Tokenizer
 
 # Between two JSON tokens. Given more freedom, some models write whitespace until their cap.
-_WHITESPACE = r" |\n[ \t]{0,16}"
+JSON_WHITESPACE = r" |\n[ \t]{0,16}"
 _CACHED_GRAMMARS = 64
 _LONGEST_REASON = 500
 _TRIAL_TOKENS = 4
@@ -143,7 +143,7 @@ def _parts(params: StructuredOutputsParams) -> list[Part]:
 
 
 def _with_whitespace_cap(schema: Mapping[str, Any]) -> dict[str, Any]:
-    return {**schema, "x-guidance": {"whitespace_pattern": _WHITESPACE}}
+    return {**schema, "x-guidance": {"whitespace_pattern": JSON_WHITESPACE}}
 
 
 def _read_grammar(text: str) -> list[Part]:

@@ -7,7 +7,7 @@ import gc
 import sys
 import time
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import aiohttp
@@ -15,6 +15,7 @@ import aiohttp
 from tokenmill.bench.serve.stream import Failure, Reply, Stream, error_message
 from tokenmill.bench.serve.target import Target
 from tokenmill.bench.workload import Request
+from tokenmill.config.open_files import allow_many_connections
 from tokenmill.errors import SettingsError
 
 T = TypeVar("T")
@@ -30,15 +31,10 @@ def run_client(main: Coroutine[Any, Any, T]) -> T:
     """As `asyncio.run`, but set up to time tens of thousands of events a second."""
     new_loop = None
     if sys.platform != "win32":
-        import resource
-
         import uvloop
 
         new_loop = uvloop.new_event_loop
-        # The usual soft limit on open files, 1,024 or 256, is less than a large load needs.
-        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+        allow_many_connections()
     gc.freeze()  # a full collection would look like a pause of the server's
     try:
         with asyncio.Runner(loop_factory=new_loop) as runner:

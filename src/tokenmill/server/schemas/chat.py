@@ -40,13 +40,6 @@ class Message(Body):
             return "\n".join(str(part.get("text", "")) for part in self.content)
         return self.content or ""
 
-    def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(exclude={"tool_calls", "function_call"}, exclude_none=True)
-        calls = [ToolCall(function=self.function_call)] if self.function_call else self.tool_calls
-        if calls:
-            message["tool_calls"] = [call.model_dump(exclude_none=True) for call in calls]
-        return message
-
 
 class FunctionDefinition(Body):
     name: str = Field(pattern=r"^[\w.:/-]{1,128}$")

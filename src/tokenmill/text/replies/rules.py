@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 
 from tokenmill.config.structured import StructuredOutputsParams
 from tokenmill.errors import RequestError
-from tokenmill.text.grammar import compose, json_rule
+from tokenmill.text.grammar import JSON_WHITESPACE, compose, json_rule
 from tokenmill.text.replies.arguments import enforced_schemas, keyword_rules
 from tokenmill.text.replies.calls import ARGUMENT_KEYS
 from tokenmill.text.replies.cursor import BLANKS
@@ -20,7 +20,7 @@ from tokenmill.text.tool_formats import NAME, Body, Pieces, ToolFormat, to_json
 _TERMINALS = {
     "ANY": "/(?s:.*)/",
     "BLANKS": r"/[ \t\r\n]*/",
-    "SPACE": r"/ |\n[ \t]{0,16}/",
+    "SPACE": f"/{JSON_WHITESPACE}/",
     "NEWLINES": r"/\n{1,2}/",
 }
 _TYPE_MEMBER = ('"type"', ":", '"function"')  # Llama may write this before the name
