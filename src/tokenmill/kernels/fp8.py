@@ -27,9 +27,10 @@ SMALLEST_SCALE = 1e-12  # keeps an all-zero row from dividing by zero
 
 @dataclass(frozen=True)
 class Fp8Input:
-    """How a layer wants its input: under a fixed scale [1], or with None, one scale per token."""
+    """How a layer wants its input: under a fixed scale [1], or else scales that fit each token."""
 
     scale: Tensor | None = None
+    group: int | None = None  # the channels that share a fitted scale; None for all
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from tokenmill.kernels.fp8 import Activation, Fp8Input
 from tokenmill.layers.weights import Weights
-from tokenmill.quant.formats import LinearWeight, load_linear_weight
+from tokenmill.quant.formats.base import LinearWeight
+from tokenmill.quant.loading import load_linear_weight
 
 
 class Linear(nn.Module):

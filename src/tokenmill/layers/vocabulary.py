@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from tokenmill.kernels.linear import pack_weight
 from tokenmill.layers.linear import Linear
 from tokenmill.layers.weights import Weights
-from tokenmill.quant.formats import PlainWeight
+from tokenmill.quant.formats.plain import PlainWeight
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

@@ -1,5 +1,6 @@
 """The bytes and operations that a model cannot avoid, from which its speed limit follows."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Self
@@ -32,14 +33,13 @@ class ModelCost:
         for linear in linears:
             if linear is not model.lm_head:
                 operands = format_name(FP8 if linear.wanted_input else dtype)
-                layer_flops[operands] += 2 * linear.weight.values.numel()
-        matrices = [linear.weight.values for linear in linears]
+                layer_flops[operands] += 2 * math.prod(linear.weight.shape)
         specs = model.cache_specs
         windows = {spec.window for spec in specs}
         return cls(
-            weight_bytes=sum(each.numel() * each.itemsize for each in matrices),
+            weight_bytes=sum(linear.weight.nbytes for linear in linears),
             layer_flops=dict(layer_flops),
-            head_flops=2 * model.lm_head.weight.values.numel(),
+            head_flops=2 * math.prod(model.lm_head.weight.shape),
             kv_bytes_per_token=sum(spec.bytes_per_token for spec in specs),
             attention_flops=sum(4 * spec.heads.query * spec.heads.size for spec in specs),
             window=windows.pop() if len(windows) == 1 else None,

@@ -1,0 +1,1 @@
+"""Number formats of linear layers: a class each, whoever produced the checkpoint."""

@@ -1,0 +1,91 @@
+"""What a linear layer asks of its weight, and what loading asks of a number format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tokenmill.errors import ModelError
+from tokenmill.kernels.fp8 import Activation, Fp8Input
+from tokenmill.kernels.swiglu import swiglu
+
+
+class LinearWeight(ABC):
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]:
+        """Outputs and inputs."""
+
+    @property
+    @abstractmethod
+    def format(self) -> str:
+        """One word: "fp8", "nvfp4", "int4" or the name of a dtype."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """For the log: how it is held, and what multiplies it."""
+
+    @abstractmethod
+    def multiply(self, x: Activation, bias: Tensor | None) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs]. `x` is plain, or as `wanted_input` says."""
+
+    def multiply_swiglu(
+        self, x: Activation, bias: Tensor | None, wanted: Fp8Input | None
+    ) -> Activation:
+        """`swiglu(multiply(x))`, the gate's rows first."""
+        return swiglu(self.multiply(x, bias), wanted)
+
+    @property
+    def wanted_input(self) -> Fp8Input | None:
+        return None
+
+    @property
+    def nbytes(self) -> int:
+        tensors = [each for each in vars(self).values() if isinstance(each, Tensor)]
+        return sum(each.numel() * each.itemsize for each in tensors)
+
+
+class NumberFormat(LinearWeight):
+    """A weight in row-major order, as it is cut and joined while loading.
+
+    Nothing that a format holds spans rows that `fuse` joined, so stacked experts are fused parts
+    like any other, each a range of rows.
+    """
+
+    @abstractmethod
+    def decode(self) -> Tensor:
+        """Float32 [outputs, inputs]."""
+
+    @abstractmethod
+    def shard(self, rows: slice, columns: slice) -> Self:
+        """The weight that decodes to `decode()[rows, columns]`."""
+
+    def fuses_with(self, other: "NumberFormat") -> bool:
+        return type(other) is type(self)
+
+    @classmethod
+    @abstractmethod
+    def fuse(cls, parts: Sequence[Self]) -> Self:
+        """The rows of each part in turn. Each keeps its scales: nothing is quantized again."""
+
+    @abstractmethod
+    def prepare(self, dtype: torch.dtype, *, activations: bool) -> LinearWeight:
+        """As the device multiplies it fastest. `activations` allows it to quantize its inputs."""
+
+    def multiply(self, x: Activation, bias: Tensor | None) -> Tensor:
+        """On the decoded weight: the specification of the kernels, and the CPU's path."""
+        out = F.linear(x.float(), self.decode(), None if bias is None else bias.float())
+        return out.to(x.dtype)
+
+
+def check_cut(columns: slice, inputs: int, unit: int) -> None:
+    start, stop, _ = columns.indices(inputs)
+    if start % unit or (stop % unit and stop != inputs):
+        raise ModelError(f"columns {start} to {stop} would cut a group of {unit} weights")
+
+
+def stack_rows(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))

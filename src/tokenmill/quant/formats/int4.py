@@ -1,0 +1,107 @@
+"""INT4: unsigned codes, with a scale and perhaps a zero point for each group of columns."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tokenmill.errors import ModelError
+from tokenmill.kernels.fp4 import pack_nibbles, unpack_nibbles
+from tokenmill.quant.formats.base import LinearWeight, NumberFormat, check_cut, stack_rows
+
+MIDDLE = 8  # the zero point of symmetric weights
+GROUP_UNIT = 32  # a thread decodes this many columns under one scale
+
+
+@dataclass(frozen=True)
+class Int4Weight(NumberFormat):
+    """`(code - zero) * scale`"""
+
+    codes: Tensor  # uint8 [outputs, inputs / 2], the even column in the low nibble
+    scales: Tensor  # any float [outputs, groups]; the last group may be partial
+    zeros: Tensor | None  # uint8 [outputs, groups]; None if symmetric
+    group: int  # a multiple of GROUP_UNIT, or all the inputs
+    order: Tensor | None = None  # int64 [inputs]: the input of each column, if they are reordered
+
+    @classmethod
+    def quantize(cls, plain: Tensor, group: int, *, symmetric: bool) -> Self:
+        """By rounding to the nearest code, without the search that AWQ and GPTQ make."""
+        inputs = plain.shape[1]
+        groups = F.pad(plain.float(), (0, -inputs % group)).unflatten(1, (-1, group))
+        low, high = groups.amin(dim=2).clamp_max(0), groups.amax(dim=2).clamp_min(0)
+        span = 2 * torch.maximum(high, -low) if symmetric else high - low
+        scales = (span / 15).clamp_min(torch.finfo(plain.dtype).tiny).to(plain.dtype)
+        zeros = None if symmetric else (-low / scales).round().clamp(0, 15).to(torch.uint8)
+        codes = (groups / scales[..., None]).round_()
+        codes = codes.add_(MIDDLE if zeros is None else zeros[..., None]).clamp_(0, 15)
+        return cls(pack_nibbles(codes.flatten(1)[:, :inputs]), scales, zeros, group)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], 2 * self.codes.shape[1]
+
+    @property
+    def format(self) -> str:
+        return "int4"
+
+    def describe(self) -> str:
+        return f"{self._title}, decoded by PyTorch at each use"
+
+    @property
+    def _title(self) -> str:
+        kind = "symmetric" if self.zeros is None else "with zero points"
+        groups = "by rows" if self.scales.shape[1] == 1 else f"in groups of {self.group}"
+        return f"INT4 {groups}, {kind}"
+
+    def decode(self) -> Tensor:
+        inputs = self.shape[1]
+        codes = F.pad(unpack_nibbles(self.codes), (0, -inputs % self.group))
+        groups = codes.float().unflatten(1, (-1, self.group))
+        groups -= MIDDLE if self.zeros is None else self.zeros[..., None]
+        decoded: Tensor = groups.mul_(self.scales[..., None]).flatten(1)[:, :inputs]
+        return decoded if self.order is None else decoded[:, self.order.argsort()]
+
+    def shard(self, rows: slice, columns: slice) -> Self:
+        """A cut inside a group makes the groups smaller, and repeats their scales."""
+        inputs = self.shape[1]
+        start, stop, _ = columns.indices(inputs)
+        if self.order is not None and stop - start < inputs:
+            raise ModelError("INT4 weights in activation order cannot be split by column")
+        is_inside_one = start // self.group == (stop - 1) // self.group
+        group = stop - start if is_inside_one else math.gcd(self.group, start)
+        check_cut(columns, inputs, 8 if is_inside_one else GROUP_UNIT)
+        kept = torch.arange(start, stop, group, device=self.codes.device) // self.group
+        return replace(
+            self,
+            codes=self.codes[rows, start // 2 : stop // 2],
+            scales=self.scales[rows][:, kept],
+            zeros=None if self.zeros is None else self.zeros[rows][:, kept],
+            group=group,
+        )
+
+    def fuses_with(self, other: NumberFormat) -> bool:
+        if not isinstance(other, Int4Weight) or other.group != self.group:
+            return False
+        if self.order is None or other.order is None:
+            return self.order is other.order
+        return self.order.equal(other.order)
+
+    @classmethod
+    def fuse(cls, parts: Sequence[Self]) -> Self:
+        zeros = None
+        if any(part.zeros is not None for part in parts):
+            zeros = stack_rows([part._explicit_zeros() for part in parts])
+        codes, scales = [part.codes for part in parts], [part.scales for part in parts]
+        return replace(parts[0], codes=stack_rows(codes), scales=stack_rows(scales), zeros=zeros)
+
+    def prepare(self, dtype: torch.dtype, *, activations: bool) -> LinearWeight:
+        return self
+
+    def _explicit_zeros(self) -> Tensor:
+        if self.zeros is not None:
+            return self.zeros
+        return torch.full_like(self.scales, MIDDLE, dtype=torch.uint8)
