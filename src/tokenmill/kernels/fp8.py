@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tokenmill.kernels.launch import (
@@ -38,15 +39,16 @@ class Fp8Tensor:
     """`values * scale`, standing in for a [tokens, width] tensor of `dtype`."""
 
     values: Tensor
-    scale: Tensor  # float32: [1], or [tokens, 1]
+    scale: Tensor  # float32: [1], [tokens, 1], or [tokens, groups] of which the last may be partial
     dtype: torch.dtype
+    group: int | None = None  # the channels that share a scale; None for all
 
     @property
     def per_token(self) -> bool:
         return self.scale.dim() == 2
 
     def float(self) -> Tensor:
-        return self.values.float() * self.scale
+        return self.values.float() * spread(self.scale, self.group, self.values.shape[1])
 
 
 Activation: TypeAlias = Tensor | Fp8Tensor
@@ -57,6 +59,18 @@ def dynamic_scale(x: Tensor) -> Tensor:
     return (x.abs().amax(dim=-1, keepdim=True).float() / FP8_MAX).clamp_min(SMALLEST_SCALE)
 
 
+def group_scales(x: Tensor, group: int) -> Tensor:
+    """[tokens, width] -> the float32 scales [tokens, groups] under which each group just fits."""
+    return dynamic_scale(F.pad(x, (0, -x.shape[1] % group)).unflatten(1, (-1, group)))[..., 0]
+
+
+def spread(scales: Tensor, group: int | None, width: int) -> Tensor:
+    """[rows, groups] -> scales that broadcast over [rows, width]."""
+    if group is None or group >= width:
+        return scales
+    return scales.repeat_interleave(group, dim=1)[:, :width]
+
+
 def to_fp8(x: Tensor, scale: Tensor | float) -> Tensor:
     return (x.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
@@ -64,6 +78,11 @@ def to_fp8(x: Tensor, scale: Tensor | float) -> Tensor:
 def quantize_reference(x: Tensor, wanted: Fp8Input | None, dtype: torch.dtype) -> Activation:
     if wanted is None:
         return x.to(dtype)
+    if wanted.group is not None:
+        scale = group_scales(x, wanted.group)
+        return Fp8Tensor(
+            to_fp8(x, spread(scale, wanted.group, x.shape[1])), scale, dtype, wanted.group
+        )
     scale = dynamic_scale(x) if wanted.scale is None else wanted.scale
     return Fp8Tensor(to_fp8(x, scale), scale, dtype)
 
