@@ -75,7 +75,7 @@ def test_other_spellings_keep_their_meaning(given, meant):
         ({"tp_size": 2}, "tensor_parallel_size=2 is not supported"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size=2 is not supported"),
         ({"enable_expert_parallel": True}, "not supported"),
-        ({"quantization": "nvfp4"}, "not supported"),
+        ({"quantization": "bitsandbytes"}, "fp8 or nvfp4, not .bitsandbytes."),
         ({"backend": "_autodeploy"}, "not supported"),
         ({"speculative_config": {"method": "ngram"}}, "not supported"),
         ({"kv_cache_config": {"host_cache_size": 10**9}}, "not supported: pages are not offloaded"),

@@ -2,16 +2,17 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from tokenmill.checkpoint.tensors import TensorFiles
 from tokenmill.errors import ModelError
+from tokenmill.kernels.fp8 import FP8_MAX
 
-_FP8 = torch.float8_e4m3fn
-_PLAIN_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+PLAIN_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+LARGEST_RANDOM_ACTIVATION = 16.0  # what calibration would find in a model of random weights
 
 
 class WeightReader(ABC):
@@ -26,23 +27,23 @@ class WeightReader(ABC):
         """The files decide; random weights follow what the config makes one expect."""
 
     @abstractmethod
-    def stored_dtype(self, name: str, *, expected: torch.dtype) -> torch.dtype:
-        """Likewise."""
-
-    @abstractmethod
     def read_into(self, name: str, out: Tensor) -> None:
         """Fill `out`, converting between plain floats."""
 
-    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
-        out = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+    @abstractmethod
+    def read_scale(self, name: str, *, count: int = 1) -> float:
+        """A positive, finite number. If the tensor holds `count` of them, the largest."""
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        out = torch.empty(shape, dtype=self.dtype, device=self.device)
         self.read_into(name, out)
         return out
 
-    def read_scale(self, name: str) -> float:
-        scale = self.read(name, (), torch.float32).item()
-        if not 0 < scale < float("inf"):
-            raise ModelError(f"tensor {name} is {scale}, but a scale must be positive and finite")
-        return scale
+    def pass_over(self, name: str) -> None:  # noqa: B027
+        """Accept a tensor that the model has no use for, if there is one."""
+
+    def pass_over_zeros(self, name: str) -> None:  # noqa: B027
+        """Likewise, but only if it is all zeros."""
 
 
 class CheckpointReader(WeightReader):
@@ -62,23 +63,49 @@ class CheckpointReader(WeightReader):
     def has(self, name: str, *, expected: bool) -> bool:
         return name in self._files
 
-    def stored_dtype(self, name: str, *, expected: torch.dtype) -> torch.dtype:
+    def stored_dtype(self, name: str) -> torch.dtype:
         return self._files.dtype(name)
 
-    def read_into(self, name: str, out: Tensor) -> None:
+    def stored_shape(self, name: str) -> tuple[int, ...]:
+        return self._files.shape(name)
+
+    def view(self, name: str, shape: tuple[int, ...], dtypes: Sequence[torch.dtype]) -> Tensor:
+        """On the host, and perhaps a view of the mapped file: copy it to keep it."""
+        if (dtype := self.stored_dtype(name)) not in dtypes:
+            raise ModelError(
+                f"tensor {name} is stored as {dtype}, but the config implies {dtypes[0]}"
+            )
         stored = self._files.read(name)
-        if stored.shape != out.shape and not stored.numel() == out.numel() == 1:
+        if stored.shape != shape and not stored.numel() == math.prod(shape) == 1:
             raise ModelError(
                 f"tensor {name} has the shape {list(stored.shape)}, "
-                f"but the config implies {list(out.shape)}"
+                f"but the config implies {list(shape)}"
             )
-        if stored.dtype != out.dtype and not {stored.dtype, out.dtype} <= {*_PLAIN_FLOATS}:
-            raise ModelError(
-                f"tensor {name} is stored as {stored.dtype}, but the config implies {out.dtype}"
-            )
-        out.copy_(stored.view(out.shape))
-        self._unread.discard(name)
-        self._on_bytes(stored.nbytes)
+        self.pass_over(name)
+        return stored.view(shape)
+
+    def read_into(self, name: str, out: Tensor) -> None:
+        out.copy_(self.view(name, tuple(out.shape), (out.dtype, *PLAIN_FLOATS)))
+
+    def read_scale(self, name: str, *, count: int = 1) -> float:
+        shape = self.stored_shape(name)
+        stored = self.view(name, shape if math.prod(shape) == count else (), PLAIN_FLOATS)
+        scales: list[float] = stored.float().flatten().tolist()
+        for scale in scales:
+            if not 0 < scale < math.inf:
+                raise ModelError(
+                    f"tensor {name} holds {scale}, but a scale must be positive and finite"
+                )
+        return max(scales)
+
+    def pass_over(self, name: str) -> None:
+        if name in self._unread:
+            self._unread.remove(name)
+            self._on_bytes(math.prod(self.stored_shape(name)) * self.stored_dtype(name).itemsize)
+
+    def pass_over_zeros(self, name: str) -> None:
+        if name in self._files and not self._files.read(name).float().any():
+            self.pass_over(name)
 
     def check_all_read(self) -> None:
         if self._unread:
@@ -90,41 +117,26 @@ class CheckpointReader(WeightReader):
 
 
 class RandomReader(WeightReader):
-    """Keeps activations near unit size in every format: zeros or NaNs would run too fast."""
-
-    _CODE_SPREAD = 100.0  # the standard deviation of FP8 codes, which end at 448
-    _LARGEST_ACTIVATION = 16.0
+    """Keeps activations near unit size: zeros or NaNs would run too fast."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, seed: int) -> None:
         super().__init__(device, dtype)
         self._generator = torch.Generator(device).manual_seed(seed % 2**63)
-        self._inputs_of: dict[str, int] = {}
 
     def has(self, name: str, *, expected: bool) -> bool:
         return expected
 
-    def stored_dtype(self, name: str, *, expected: torch.dtype) -> torch.dtype:
-        return expected
-
     def read_into(self, name: str, out: Tensor) -> None:
         module, _, role = name.rpartition(".")
-        if out.dtype == _FP8:
-            self._inputs_of[module] = out.shape[1]
-            codes = torch.empty_like(out, dtype=self.dtype)
-            out.copy_(
-                codes.normal_(0, self._CODE_SPREAD, generator=self._generator).clamp_(-448, 448)
-            )
-        elif role == "weight_scale":  # unequal, as those of fused parts really are
-            scale = _spread(module, self._inputs_of[module]) / self._CODE_SPREAD
-            out.uniform_(0.8 * scale, 1.2 * scale, generator=self._generator)
-        elif role.endswith("scale"):
-            out.fill_(self._LARGEST_ACTIVATION / 448)
-        elif role == "bias":
+        if role == "bias":
             out.normal_(0, 0.1, generator=self._generator)
         elif out.dim() == 1:
             out.fill_(1.0)
         else:
             out.normal_(0, _spread(module, out.shape[1]), generator=self._generator)
+
+    def read_scale(self, name: str, *, count: int = 1) -> float:
+        return LARGEST_RANDOM_ACTIVATION / FP8_MAX
 
 
 def _spread(module: str, inputs: int) -> float:

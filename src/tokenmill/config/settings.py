@@ -35,6 +35,18 @@ _DTYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",
 }
+# vLLM's names for what a checkpoint's own config says.
+_CHECKPOINT_METHODS = (
+    "modelopt",
+    "modelopt_fp4",
+    "modelopt_mixed",
+    "compressed-tensors",
+    "compressed_tensors",
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+)
 
 
 @validated(SettingsError, lambda name: unknown_key("setting", name, options_of(Settings)))
@@ -130,9 +142,8 @@ class Settings:
 
     quantization: str | None = _numbers(
         None,
-        Choice(("fp8", "nvfp4"), {"none": None, "modelopt": None}),
+        Choice(("fp8", "nvfp4"), dict.fromkeys(("none", *_CHECKPOINT_METHODS))),
         "Quantize the weights while loading. A quantized checkpoint needs no setting.",
-        supported=(None, "fp8"),
     )
     kv_cache_dtype: str = _numbers(
         "auto",

@@ -18,7 +18,8 @@ from tokenmill.engine.report import StepReport
 from tokenmill.errors import SettingsError
 from tokenmill.models.cost import ModelCost, format_name
 from tokenmill.models.factory import NativeFactory
-from tokenmill.runner.device import check_formats, check_machine, choose_dtype, device_name
+from tokenmill.models.formats import weight_format
+from tokenmill.runner.device import check_machine, choose_dtype, device_name
 from tokenmill.runner.memory import is_out_of_memory
 from tokenmill.runner.results import PendingResult
 from tokenmill.runner.sampler import TokenMasks
@@ -49,8 +50,6 @@ class Engine:
     ) -> None:
         self._device = device = check_machine(settings)
         factory = NativeFactory(folder, config, settings)
-        quantization = factory.quantization
-        check_formats(quantization, device)
         dtype = choose_dtype(settings.dtype, config.dtype, device)
         vocab_size = min(vocab_size or config.vocab_size, config.vocab_size)
         try:
@@ -84,7 +83,7 @@ class Engine:
             device=str(device),
             device_name=device_name(device),
             dtype=format_name(dtype),
-            weight_format=quantization.stored or quantization.on_load or format_name(dtype),
+            weight_format=weight_format(self._runner.model),
             kv_cache_format=format_name(layout.widest.dtype),
             max_model_len=capacity.max_model_len,
             vocab_size=config.vocab_size,

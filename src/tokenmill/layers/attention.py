@@ -14,13 +14,7 @@ from tokenmill.kernels.rope_cache import HeadNorms, rope_and_cache
 from tokenmill.layers.batch import Batch
 from tokenmill.layers.linear import Linear
 from tokenmill.layers.weights import Weights
-
-# What ModelOpt has called the key's and the value's scale, newest first.
-_KV_SCALE_NAMES = (
-    ("k_proj.k_scale", "v_proj.v_scale"),
-    ("k_proj.output_scale", "v_proj.output_scale"),
-    ("kv_scale", "kv_scale"),
-)
+from tokenmill.quant.kv_scales import read_kv_scales
 
 
 @dataclass(frozen=True)
@@ -74,7 +68,7 @@ class PagedAttention(nn.Module):
         self.layer = layer
         self.norms = norms
         self.scale = heads.size**-0.5
-        scales = _read_kv_scales(weights)
+        scales = read_kv_scales(weights.reader, weights.quantization, weights.prefix, heads.kv)
         if weights.quantization.kv_cache == "fp8":
             self.cache_spec = CacheSpec(heads, FP8, window, scales)
         else:
@@ -85,11 +79,3 @@ class PagedAttention(nn.Module):
         kv = batch.caches[self.layer]
         query = rope_and_cache(qkv, rotation, kv, batch.places, self.norms)
         return paged_attention(query, kv, batch.places, batch.work, self.scale, feeds.wanted_input)
-
-
-def _read_kv_scales(weights: Weights) -> tuple[float, float] | None:
-    reader = weights.reader
-    for key, value in _KV_SCALE_NAMES:
-        if reader.has(weights.name(key), expected=weights.quantization.stored_kv_scales):
-            return reader.read_scale(weights.name(key)), reader.read_scale(weights.name(value))
-    return None

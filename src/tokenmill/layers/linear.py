@@ -16,10 +16,13 @@ class Linear(nn.Module):
     """Whatever produces its input can be told that it `feeds` this layer, and then writes that
     input in the right format at no extra cost."""
 
-    def __init__(self, weight: LinearWeight, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, weight: LinearWeight, bias: Tensor | None = None, remark: str | None = None
+    ) -> None:
         super().__init__()
         self.weight = weight
         self.bias = bias
+        self._remark = remark
 
     @classmethod
     def load(
@@ -27,10 +30,17 @@ class Linear(nn.Module):
     ) -> Self:
         """One layer from the named modules, whose outputs it yields side by side."""
         named = {weights.name(part): outputs for part, outputs in parts.items()}
-        weight = load_linear_weight(weights.reader, weights.quantization, named, inputs)
-        if not bias:
-            return cls(weight)
-        return cls(weight, torch.cat([weights.read(f"{part}.bias", parts[part]) for part in parts]))
+        loaded = load_linear_weight(weights.reader, weights.quantization, named, inputs)
+        if bias:
+            biases = [weights.read(f"{part}.bias", parts[part]) for part in parts]
+            return cls(loaded.weight, torch.cat(biases), loaded.remark)
+        for name in named:  # older releases of AutoGPTQ give every layer a bias
+            weights.reader.pass_over_zeros(f"{name}.bias")
+        return cls(loaded.weight, None, loaded.remark)
+
+    def describe(self) -> str:
+        """For the log: its format, and what multiplies it."""
+        return self.weight.describe() + (f" ({self._remark})" if self._remark else "")
 
     @property
     def wanted_input(self) -> Fp8Input | None:

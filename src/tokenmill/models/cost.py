@@ -10,6 +10,7 @@ import torch
 from tokenmill.kernels.fp8 import FP8
 from tokenmill.layers.linear import Linear
 from tokenmill.models.base import CausalLM
+from tokenmill.quant.formats.separate import parts_of
 
 
 def format_name(dtype: torch.dtype) -> str:
@@ -31,9 +32,9 @@ class ModelCost:
         linears = [each for each in model.modules() if isinstance(each, Linear)]
         layer_flops: Counter[str] = Counter()
         for linear in linears:
-            if linear is not model.lm_head:
-                operands = format_name(FP8 if linear.wanted_input else dtype)
-                layer_flops[operands] += 2 * math.prod(linear.weight.shape)
+            for part in () if linear is model.lm_head else parts_of(linear.weight):
+                operands = format_name(FP8 if part.wanted_input else dtype)
+                layer_flops[operands] += 2 * math.prod(part.shape)
         specs = model.cache_specs
         windows = {spec.window for spec in specs}
         return cls(

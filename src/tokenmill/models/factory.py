@@ -1,5 +1,6 @@
 """From a folder to a model with its weights in place."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,10 +16,13 @@ from tokenmill.layers.attention import Heads
 from tokenmill.layers.rope import check_rope, longest_context
 from tokenmill.layers.weights import Weights
 from tokenmill.models.base import CausalLM
+from tokenmill.models.formats import describe_layers
 from tokenmill.models.llama import build_llama
 from tokenmill.models.mistral import build_mistral
 from tokenmill.models.qwen import build_qwen2, build_qwen3
-from tokenmill.quant.readers import read_quantization
+from tokenmill.quant.readers import embedded_quantization, read_quantization
+
+logger = logging.getLogger(__name__)
 
 FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], CausalLM]] = {
     "llama": build_llama,
@@ -27,6 +31,7 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], CausalLM]] = {
     "qwen2": build_qwen2,
     "qwen3": build_qwen3,
 }
+_BITS: dict[str | None, float] = {"fp8": 8, "nvfp4": 4.5, "int4": 4}  # for each weight
 
 
 def check_supported(config: PreTrainedConfig) -> None:
@@ -52,19 +57,26 @@ class NativeFactory:
         self._folder = folder
         self._config = config
         self._settings = settings
-        embedded = getattr(config, "quantization_config", None)
-        self.quantization = read_quantization(folder, embedded, settings)
+        self.quantization = read_quantization(folder, embedded_quantization(config), settings)
         self.longest_context = longest_context(config)
 
     def least_weight_bytes(self, dtype: torch.dtype) -> int:
         """A lower bound, from the config alone: the layers' matrices and one vocabulary."""
         config, heads = self._config, Heads.from_config(self._config)
         rows = 3 * config.intermediate_size + 2 * (heads.query + heads.kv) * heads.size
-        is_fp8 = self.quantization.stored or self.quantization.on_load
-        layers = config.num_hidden_layers * rows * (1 if is_fp8 else dtype.itemsize)
+        formats = [*self.quantization.stored_formats, self.quantization.on_load]
+        bits = min(_BITS.get(each, 8 * dtype.itemsize) for each in formats)
+        layers = config.num_hidden_layers * rows * bits / 8
         return int(config.hidden_size * (layers + config.vocab_size * dtype.itemsize))
 
     def build(self, device: torch.device, dtype: torch.dtype) -> CausalLM:
+        model = self._load(device, dtype)
+        if self.quantization.rules or self.quantization.on_load:
+            for line in describe_layers(model):
+                logger.info("%s", line)
+        return model
+
+    def _load(self, device: torch.device, dtype: torch.dtype) -> CausalLM:
         build = FAMILIES[self._config.model_type]
         if self._settings.load_format == "dummy":
             random = RandomReader(device, dtype, self._settings.seed or 0)

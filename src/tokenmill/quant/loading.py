@@ -1,39 +1,127 @@
 """From the modules of a checkpoint to one layer's weight."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from tokenmill.checkpoint.reader import WeightReader
+from tokenmill.checkpoint.module import StoredModule
+from tokenmill.checkpoint.reader import CheckpointReader, WeightReader
 from tokenmill.errors import ModelError
-from tokenmill.kernels.fp8 import FP8, Fp8Input
+from tokenmill.kernels.fp4 import BLOCK
+from tokenmill.kernels.fp8 import Fp8Input
 from tokenmill.quant.description import Quantization
 from tokenmill.quant.formats.base import LinearWeight, NumberFormat
 from tokenmill.quant.formats.fp8 import Fp8Weight
+from tokenmill.quant.formats.nvfp4 import Nvfp4Weight
 from tokenmill.quant.formats.plain import PlainWeight
+from tokenmill.quant.formats.separate import SeparateWeights
+from tokenmill.quant.modules import OUTPUT_LAYER
+from tokenmill.quant.schemes.base import Scheme
 
 Parts = Mapping[str, int]  # module name -> outputs, in the order in which they are stacked
 
 
+@dataclass(frozen=True)
+class LoadedWeight:
+    weight: LinearWeight
+    remark: str | None = None  # for the log: why it is not in the format that one would expect
+
+
 def load_linear_weight(
     reader: WeightReader, quantization: Quantization, parts: Parts, inputs: int
-) -> LinearWeight:
-    first, *rest = (_read(reader, quantization, name, (parts[name], inputs)) for name in parts)
-    if not all(map(first.fuses_with, rest)):
-        raise ModelError(f"{', '.join(parts)} run as one layer, but only some are stored in FP8")
-    return first.fuse([first, *rest]).prepare(reader.dtype, activations=quantization.activations)
+) -> LoadedWeight:
+    schemes = {name: _settle(reader, quantization, name) for name in parts}
+    remark = _disagreement(quantization, schemes)
+    if any(schemes.values()):
+        read = [_read(reader, schemes[name], name, parts[name], inputs) for name in parts]
+    else:
+        plain = _read_plain(reader, parts, inputs)
+        # Logits decide the token, so the output layer keeps its precision.
+        wanted = None if any(name in OUTPUT_LAYER for name in parts) else quantization.on_load
+        if wanted == "nvfp4" and inputs % BLOCK:
+            wanted, remark = None, f"NVFP4 needs a multiple of {BLOCK} inputs, not {inputs}"
+        read = [_quantize(plain, wanted)]
+    weights = tuple(
+        each.prepare(reader.dtype, activations=quantization.activations) for each in _fuse(read)
+    )
+    return LoadedWeight(weights[0] if len(weights) == 1 else SeparateWeights(weights), remark)
+
+
+def is_stored_quantized(reader: WeightReader, module: str) -> bool:
+    return isinstance(reader, CheckpointReader) and StoredModule(reader, module, 0, 0).is_quantized
+
+
+def _settle(reader: WeightReader, quantization: Quantization, module: str) -> Scheme | None:
+    """The tensors say whether a layer is quantized, and the config says how.
+
+    Exclusion lists are often incomplete, or written for the names of another library.
+    """
+    if not isinstance(reader, CheckpointReader):
+        return quantization.scheme_of(module)
+    stored = StoredModule(reader, module, 0, 0)
+    if not stored.is_quantized:
+        return None if stored.has("weight") else quantization.scheme_of(module)
+    if scheme := quantization.scheme_unless_excluded(module):
+        return scheme
+    role = stored.first_of(("weight_packed", "qweight", "weight", "weight_scale", "scales"))
+    raise ModelError(
+        f"tensor {module}.{role} is stored as {stored.dtype(role)} and belongs to a quantized "
+        "layer, but no quantization config says how to read it"
+    )
+
+
+def _disagreement(quantization: Quantization, schemes: Mapping[str, Scheme | None]) -> str | None:
+    for module, scheme in schemes.items():
+        if scheme != quantization.scheme_of(module):
+            return f"as stored, though the config {'excludes' if scheme else 'does not exclude'} it"
+    return None
 
 
 def _read(
-    reader: WeightReader, quantization: Quantization, module: str, shape: tuple[int, int]
+    reader: WeightReader, scheme: Scheme | None, module: str, outputs: int, inputs: int
 ) -> NumberFormat:
-    name = f"{module}.weight"
-    expected = FP8 if quantization.covers(module) else reader.dtype
-    if quantization.stored and reader.stored_dtype(name, expected=expected) == FP8:
-        values = reader.read(name, shape, FP8)
-        scales = [reader.read_scale(f"{module}.{each}_scale") for each in ("weight", "input")]
-        scale, input_scale = torch.tensor(scales, device=reader.device)[:, None]
-        return Fp8Weight(values, scale[None], shape, Fp8Input(input_scale))
-    if quantization.on_load and quantization.covers(module):
-        return Fp8Weight.quantize(reader.read(name, shape), (1, shape[1]), Fp8Input())
-    return PlainWeight(reader.read(name, shape))
+    if scheme is None:
+        return PlainWeight(_read_plain(reader, {module: outputs}, inputs))
+    scheme.check_shape(module, inputs)
+    if isinstance(reader, CheckpointReader):
+        return _copy_to(reader.device, scheme.read(StoredModule(reader, module, outputs, inputs)))
+    return scheme.imitate(_read_plain(reader, {module: outputs}, inputs))
+
+
+def _read_plain(reader: WeightReader, parts: Parts, inputs: int) -> Tensor:
+    values = torch.empty(sum(parts.values()), inputs, dtype=reader.dtype, device=reader.device)
+    for module, rows in zip(parts, values.split(list(parts.values())), strict=True):
+        reader.read_into(f"{module}.weight", rows)
+    return values
+
+
+def _quantize(plain: Tensor, wanted: str | None) -> NumberFormat:
+    """Fused parts come as one matrix, and so share NVFP4's global scale."""
+    if wanted == "fp8":
+        return Fp8Weight.quantize(plain, (1, plain.shape[1]), Fp8Input())
+    return Nvfp4Weight.quantize(plain) if wanted == "nvfp4" else PlainWeight(plain)
+
+
+def _copy_to(device: torch.device, weight: Any) -> NumberFormat:
+    """Even on the host it is a copy, since the weight must outlive the checkpoint's files."""
+    copies = {
+        name: each.to(device, copy=True, memory_format=torch.contiguous_format)
+        for name, each in vars(weight).items()
+        if isinstance(each, Tensor)
+    }
+    copied: NumberFormat = replace(weight, **copies)
+    return copied
+
+
+def _fuse(parts: list[NumberFormat]) -> list[NumberFormat]:
+    """Join each run of neighbours that allow it."""
+    runs: list[list[NumberFormat]] = []
+    for part in parts:
+        if runs and runs[-1][0].fuses_with(part):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return [run[0].fuse(run) for run in runs]

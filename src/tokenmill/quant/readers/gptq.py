@@ -1,0 +1,47 @@
+"""AutoGPTQ, GPTQModel and optimum: config.json, or quantize_config.json."""
+
+import re
+from dataclasses import replace
+
+from tokenmill.quant.description import Quantization, Rule
+from tokenmill.quant.modules import EVERY_MODULE, OUTPUT_LAYER, Modules
+from tokenmill.quant.readers.section import Section
+from tokenmill.quant.schemes.int4 import GptqScheme
+
+_SKIP, _OVERRIDE = "-:", "+:"  # how the regexes under `dynamic` begin; the second is optional
+
+
+def read_gptq(config: Section) -> Quantization:
+    config.choice("bits", [4])
+    config.refuse("is_marlin_format", "it packs weights in another order")
+    scheme = _overridden(GptqScheme(group=None, symmetric=True), config)
+    layout = config.first_of("checkpoint_format", "format")
+    if config.choice(layout, ["gptq", "gptq_v2"], "gptq") == "gptq":
+        by_gptqmodel = re.search("gptqmodel", str(config.section("meta").get("quantizer")))
+        scheme = replace(scheme, zeros_lowered="by word" if by_gptqmodel else "by nibble")
+
+    excluded = Modules() if config.switch("lm_head", default=False) else OUTPUT_LAYER
+    rules: list[Rule] = []
+    for entry in (dynamic := config.section("dynamic")):
+        modules = config.modules("dynamic", _regex, [entry])
+        if entry.startswith(_SKIP):
+            excluded |= modules
+        else:
+            rules.append((modules, _overridden(scheme, dynamic.section(entry))))
+    return Quantization((*rules, (EVERY_MODULE, scheme)), excluded)
+
+
+def _overridden(scheme: GptqScheme, config: Section) -> GptqScheme:
+    config.choice("bits", [4], 4)
+    # With static groups, the order in which columns were quantized leaves no trace.
+    is_static = config.switch("static_groups", default=False)
+    return replace(
+        scheme,
+        group=config.int4_group("group_size", scheme.group),
+        symmetric=config.switch("sym", default=scheme.symmetric),
+        reordered=config.switch("desc_act", default=scheme.reordered) and not is_static,
+    )
+
+
+def _regex(entry: str) -> str:
+    return entry.removeprefix(_SKIP).removeprefix(_OVERRIDE)

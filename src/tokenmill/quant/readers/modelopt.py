@@ -1,0 +1,79 @@
+"""NVIDIA's ModelOpt: hf_quant_config.json, or the same facts under other keys in config.json."""
+
+import fnmatch
+import re
+from collections import defaultdict
+
+from tokenmill.kernels.fp4 import BLOCK
+from tokenmill.quant.description import Quantization, Rule
+from tokenmill.quant.modules import EVERY_MODULE, OUTPUT_LAYER, Modules
+from tokenmill.quant.readers.section import Section
+from tokenmill.quant.schemes.base import Scheme
+from tokenmill.quant.schemes.fp4 import Nvfp4Scheme, Nvfp4Spelling
+from tokenmill.quant.schemes.fp8 import PER_ROW, PER_TENSOR, Fp8Scheme
+
+_NVFP4 = Nvfp4Spelling("weight", "weight_scale_2", "input_scale", divides=False)
+_SCHEMES: dict[str, Scheme] = {
+    "FP8": Fp8Scheme(PER_TENSOR, "static"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Fp8Scheme(PER_ROW, "token"),
+    "FP8_PB_WO": Fp8Scheme((128, 128), None),
+    "NVFP4": Nvfp4Scheme(_NVFP4, activations=True),
+    "W4A16_NVFP4": Nvfp4Scheme(_NVFP4, activations=False),
+}
+_MIXED = "MIXED_PRECISION"
+
+
+def read_modelopt(config: Section) -> Quantization:
+    if "quantization" in config:
+        config = config.section("quantization")
+    has_fp8_cache = _has_fp8_cache(config)
+    excluded = config.modules(config.first_of("exclude_modules", "ignore"), _glob)
+    rules: tuple[Rule, ...] = ()
+    # With a quantized cache alone, the algorithm is null.
+    if "quant_algo" in config or not (has_fp8_cache or "quant_algo" in list(config)):
+        if config.choice("quant_algo", [*_SCHEMES, _MIXED]) == _MIXED:
+            rules = _mixed_rules(config)
+        else:
+            rules = ((EVERY_MODULE, _scheme(config)),)
+            excluded |= OUTPUT_LAYER  # which not every release lists
+    return Quantization(
+        rules, excluded, kv_cache="fp8" if has_fp8_cache else None, stored_kv_scales=has_fp8_cache
+    )
+
+
+def _scheme(config: Section) -> Scheme:
+    scheme = _SCHEMES[config.choice("quant_algo", _SCHEMES)]
+    if isinstance(scheme, Nvfp4Scheme):
+        config.choice("group_size", [BLOCK], BLOCK)
+    return scheme
+
+
+def _mixed_rules(config: Section) -> tuple[Rule, ...]:
+    if not (layers := config.section("quantized_layers")):
+        raise config.malformed("quantized_layers", "a mapping from modules to their schemes")
+    names_by_scheme = defaultdict(list)
+    for name in layers:
+        names_by_scheme[_scheme(layers.section(name))].append(name)
+    return tuple(
+        (config.modules("quantized_layers", _glob, names) | _experts_among(names), scheme)
+        for scheme, names in names_by_scheme.items()
+    )
+
+
+def _experts_among(names: list[str]) -> Modules:
+    """One entry can stand for all of a layer's experts."""
+    return Modules.of(patterns=[re.escape(f"{n}.") for n in names if n.endswith(".experts")])
+
+
+def _has_fp8_cache(config: Section) -> bool:
+    key = config.first_of("kv_cache_quant_algo", "kv_cache_scheme")
+    if isinstance(config.get(key), dict):
+        config.section(key).choice("type", ["float"])
+        config.section(key).choice("num_bits", [8])
+    elif key in config:
+        config.choice(key, ["FP8"])
+    return key in config
+
+
+def _glob(entry: str) -> str | None:
+    return fnmatch.translate(entry) if re.search(r"[*?\[]", entry) else None
