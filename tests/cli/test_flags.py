@@ -146,6 +146,7 @@ def test_help_shows_every_usable_setting_in_full(tokenmill):
         ("--help", "generate"),
         ("generate --help", "--temperature"),
         ("bench latency --help", "--max-model-len"),
+        ("quantize --help", "--calibration"),
     ],
 )
 def test_help_imports_nothing_heavy(arguments, shown):

@@ -11,6 +11,7 @@ from typer.core import TyperCommand
 from tokenmill.cli import bench
 from tokenmill.cli.chat import chat
 from tokenmill.cli.generate import generate
+from tokenmill.cli.quantize import quantize
 from tokenmill.cli.serve import serve, spread_lists
 from tokenmill.cli.terminal import set_up_logging, tell
 from tokenmill.errors import TokenmillError
@@ -46,6 +47,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(chat)
 app.command()(serve)
+app.command()(quantize)
 app.add_typer(bench.app, name="bench")
 for _command in (*app.registered_commands, *bench.app.registered_commands):
     _command.cls = _GroupedHelp

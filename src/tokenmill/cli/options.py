@@ -120,6 +120,15 @@ def with_server_settings(command: Command) -> Command:
     return _with_options(command, own, {**SPELLINGS, **SERVER_SPELLINGS})
 
 
+def with_some_settings(*names: str) -> Callable[[Command], Command]:
+    """As `with_settings`, for a command that starts no engine: these flags and no others."""
+    own = {name: options_of(Settings)[name] for name in names}
+    flags = [_flag_of(name, option, option.group, option.default) for name, option in own.items()]
+    return lambda command: _expand(
+        command, "settings", flags, lambda given: _merge_settings(given, own, {})
+    )
+
+
 def _with_options(
     command: Command, own: Mapping[str, Option], spellings: Mapping[str, Rule]
 ) -> Command:

@@ -2,7 +2,6 @@
 
 import difflib
 import logging
-import re
 import sys
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -72,15 +71,12 @@ def read_standard_input() -> str:
 
 
 def _detect_format(source: str, text: str) -> InputFormat:
-    suffix = Path(source).suffix.lower()
-    if suffix in (".csv", ".tsv"):
+    if Path(source).suffix.lower() in (".csv", ".tsv"):
         raise FileError(
             f"{source} looks like a table; convert it to JSONL, "
             "or use --input-format text to take each whole line as a prompt"
         )
-    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return InputFormat.JSONL
-    return InputFormat.TEXT
+    return InputFormat.JSONL if files.looks_like_json(source, text) else InputFormat.TEXT
 
 
 def _read_records(

@@ -3,7 +3,9 @@
 import codecs
 import json
 import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +21,10 @@ _BYTE_ORDER_MARKS = (
 )
 
 
-def read_bytes(path: StrPath) -> bytes:
+def read_bytes(path: StrPath, most: int = -1) -> bytes:
     try:
-        return Path(path).read_bytes()
+        with Path(path).open("rb") as file:
+            return file.read(most)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
 
@@ -29,6 +32,17 @@ def read_bytes(path: StrPath) -> bytes:
 def read_text(path: StrPath) -> str:
     """A file's text, with no byte order mark and with every line ending as \\n."""
     return decode(read_bytes(path), str(path))
+
+
+def read_start(path: StrPath, most_bytes: int) -> tuple[str, bool]:
+    """As `read_text`, for a file of any size -> its first part, and whether that is all of it."""
+    data = read_bytes(path, most_bytes + 1)
+    if len(data) <= most_bytes:
+        return decode(data, str(path)), True
+    for stop in range(most_bytes - 3, most_bytes):  # the cut may fall inside a character
+        with suppress(FileError):
+            return decode(data[:stop], str(path)), False
+    return decode(data[:most_bytes], str(path)), False
 
 
 def decode(data: bytes, source: str) -> str:
@@ -77,6 +91,11 @@ def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
 def read_lines(path: StrPath) -> Iterator[tuple[int, str]]:
     """(line number, text) for each line that is not blank."""
     return numbered_lines(read_text(path))
+
+
+def looks_like_json(name: StrPath, text: str) -> bool:
+    has_suffix = Path(name).suffix.lower() in (".jsonl", ".ndjson", ".json")
+    return has_suffix or bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
 
 
 def read_jsonl(path: StrPath) -> Iterator[tuple[int, dict[str, Any]]]:

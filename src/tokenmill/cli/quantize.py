@@ -1,0 +1,101 @@
+"""`tokenmill quantize`: write a quantized checkpoint, and report its size and quality."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokenmill.cli.options import ModelArgument, with_some_settings
+from tokenmill.cli.terminal import show
+from tokenmill.config.settings import Settings
+from tokenmill.errors import SettingsError
+from tokenmill.tools.corpus import Corpus
+from tokenmill.tools.quantize.destination import Destination
+
+
+class WeightFormat(StrEnum):
+    FP8 = "fp8"
+    NVFP4 = "nvfp4"
+
+
+class CacheFormat(StrEnum):
+    FP8 = "fp8"
+
+
+def _file_flag(help: str) -> Any:
+    return typer.Option(help=help, metavar="FILE", readable=False)  # our own errors say more
+
+
+@with_some_settings("device", "dtype", "revision", "trust_remote_code")
+def quantize(
+    model: ModelArgument,
+    out: Annotated[Path, typer.Argument(help="The folder to write.", readable=False)],
+    *,
+    weight_format: Annotated[
+        WeightFormat,
+        typer.Option("--format", help="The format of the linear layers.", case_sensitive=False),
+    ],
+    kv_cache: Annotated[
+        CacheFormat | None,
+        typer.Option(help="Also quantize the KV cache, by calibration.", case_sensitive=False),
+    ] = None,
+    calibration: Annotated[
+        Path | None,
+        _file_flag(
+            "Text, or JSONL with text, prompt or messages, that sets the scales of the KV cache "
+            "and of NVFP4 activations. Without it, NVFP4 is for weights only."
+        ),
+    ] = None,
+    quality: Annotated[
+        bool, typer.Option(help="Compare the result with the original, running each in turn.")
+    ] = True,
+    quality_text: Annotated[
+        Path | None,
+        _file_flag("Text or JSONL to compare them on. Default: Python's language reference."),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model in OUT.")] = False,
+    settings: dict[str, Any],
+) -> None:
+    """Write an FP8 or NVFP4 checkpoint, and report its size and quality."""
+    if quality_text and not quality:
+        raise SettingsError("--quality-text has no use with --no-quality; keep one")
+    with _exiting_on_signals():
+        inputs = filter(None, [Path(model), calibration, quality_text])
+        destination = Destination(out, inputs, overwrite=overwrite)
+        calibration_corpus = Corpus.read(calibration) if calibration else None
+        quality_corpus = Corpus.read(quality_text) if quality_text else None
+
+        from tokenmill.tools.quantize.job import QuantizeJob, Recipe  # imports torch
+        from tokenmill.tools.quantize.report import format_quality, format_written
+
+        recipe = Recipe(
+            format=weight_format,
+            kv_cache=kv_cache is not None,
+            calibration=calibration_corpus,
+            quality=quality,
+            quality_text=quality_corpus,
+        )
+        job = QuantizeJob(model, destination, recipe, Settings(**settings))
+        written = job.write()
+        show(format_written(written, out))
+        if measured := job.measure(written):
+            show(format_quality(measured))
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """By default these end the process on the spot, which would leave its files behind."""
+    numbers = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    numbers = [each for each in numbers if signal.getsignal(each) == signal.SIG_DFL]  # not nohup's
+    for number in numbers:
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)

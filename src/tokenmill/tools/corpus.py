@@ -1,0 +1,140 @@
+"""Text to run a model on: a user's file or Python's documentation, cut into sequences of ids."""
+
+import platform
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tokenmill.config import files
+from tokenmill.config.declare import brief
+from tokenmill.errors import FileError, ModelError, RequestError
+from tokenmill.text.tokenizer import Tokenizer
+
+MOST_BYTES = 4 << 20  # read from the start of a file
+_MOST_CHARACTERS = 1 << 19  # of one document; tokenizing takes 100 bytes for each
+_FIELDS = {"messages": list, "text": str, "prompt": str}  # the first that a record has is used
+
+
+@dataclass(frozen=True)
+class Document:
+    where: str  # for messages: "train.jsonl, line 40"
+    content: str | list[Any]  # a text, or a conversation
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The part of a corpus that is run. Each sequence starts with an empty context."""
+
+    source: str
+    sequences: Sequence[tuple[int, ...]]
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.sequences))
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str
+    documents: Sequence[Document]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Plain text is one document, and JSONL has one a line."""
+        text, is_whole = files.read_start(path, MOST_BYTES)
+        if files.looks_like_json(path, text):
+            if not is_whole and not (text := text.rpartition("\n")[0]):
+                raise FileError(
+                    f"{path}, line 1: longer than {MOST_BYTES >> 20} MiB; "
+                    "each line must hold one record"
+                )
+            lines = files.numbered_lines(text)
+            documents = [_read_record(line, f"{path}, line {number}") for number, line in lines]
+        else:
+            documents = [Document(str(path), text.strip())]
+        if not (documents := [each for each in documents if each.content]):
+            raise FileError(f"{path} holds no text")
+        return cls(str(path), documents)
+
+    @classmethod
+    def python_reference(cls, half: int) -> Self:
+        """Half 0 or 1 of the pages behind Python's `help`. The two share no paragraph."""
+        try:
+            from pydoc_data.topics import topics
+        except ImportError:
+            raise FileError(
+                "this Python lacks pydoc_data, the default text: name a file of text instead"
+            ) from None
+        # Topics quote one another at length.
+        pages = "\n\n".join(topics[name] for name in sorted(topics))
+        paragraphs = list(dict.fromkeys(re.split(r"\n\n+", pages)))
+        middle = len(paragraphs) // 2
+        text = "\n\n".join(paragraphs[middle:] if half else paragraphs[:middle])
+        name = f"Python {platform.python_version()}'s language reference, part {half + 1} of 2"
+        return cls(name, [Document(name, text)])
+
+    def sample(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        vocab_size: int,
+        length: int,
+        most_tokens: int,
+        without: Iterable[tuple[int, ...]] = (),
+    ) -> Sample:
+        """The first sequences of up to `length` tokens, less repeats and those of `without`."""
+        seen, sequences = set(without), []
+        is_restricted = bool(seen)
+        for sequence in self._sequences(tokenizer, length):
+            if len(sequence) < 2 or sequence in seen:
+                continue
+            if max(sequence) >= vocab_size:
+                raise ModelError(
+                    f"the tokenizer gives the id {max(sequence)} for {self.name}, "
+                    f"but the model has only {vocab_size} tokens"
+                )
+            if (most_tokens := most_tokens - len(sequence)) < 0:
+                break
+            seen.add(sequence)
+            sequences.append(sequence)
+        if not sequences:
+            besides = " besides what calibration uses" if is_restricted else ""
+            raise FileError(f"{self.name} holds too little text{besides}")
+        return Sample(self.name, sequences)
+
+    def _sequences(self, tokenizer: Tokenizer, length: int) -> Iterator[tuple[int, ...]]:
+        for document in self.documents:
+            ids = _encode(document, tokenizer)
+            # A model that was trained with a first token does badly without it.
+            first = ids[:1] if ids[:1] == [tokenizer.hf.bos_token_id] else []
+            step = length - len(first)
+            for start in range(len(first), len(ids), step):
+                yield (*first, *ids[start : start + step])
+
+
+def _read_record(line: str, where: str) -> Document:
+    record = files.parse_json_line(line, where)
+    if not record.keys() & _FIELDS:
+        raise FileError(
+            f"{where}: needs one of {', '.join(_FIELDS)}, but has {brief(list(record))}"
+        )
+    for field, kind in _FIELDS.items():
+        content: Any = record.get(field)
+        if content in (None, "", []):  # as table exporters write an empty cell
+            continue
+        if not isinstance(content, kind):
+            expected = "string" if kind is str else "list"
+            raise FileError(f"{where}: {field} must be a {expected}, not {brief(content)}")
+        return Document(where, content.strip() if kind is str else content)
+    return Document(where, "")
+
+
+def _encode(document: Document, tokenizer: Tokenizer) -> list[int]:
+    try:
+        if isinstance(document.content, str):
+            return tokenizer.encode(document.content[:_MOST_CHARACTERS])
+        return tokenizer.encode_chat(document.content, add_generation_prompt=False)[1]
+    except RequestError as error:
+        raise FileError(f"{document.where}: {error}") from None
