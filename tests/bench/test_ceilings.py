@@ -5,6 +5,7 @@ import torch
 
 from tokenmill.bench import ceilings
 from tokenmill.kernels.bandwidth import BLOCK_SIZE, block_sums
+from tokenmill.kernels.launch import posing_as
 
 
 def test_the_read_kernel_reads_every_element(kernel_device):
@@ -24,6 +25,14 @@ def test_a_ceiling_is_the_work_over_the_fastest_run(monkeypatch):
 
     assert measured.read == (1 << 20) / 2
     assert measured.matmul == {"float32": 1024**3}
+
+
+def test_before_ada_no_fp8_matmul_is_timed(monkeypatch):
+    monkeypatch.delattr(torch, "_scaled_mm")
+    monkeypatch.setattr(ceilings, "REPEATS", 2)
+    monkeypatch.setattr(ceilings, "CPU_READ_BYTES", 1 << 20)
+    with posing_as(80):
+        assert ceilings.measure_ceilings(torch.device("cpu"), ["fp8"]).matmul["fp8"] > 0
 
 
 @pytest.mark.gpu

@@ -14,6 +14,7 @@ from tokenmill.kernels.attention import paged_attention
 from tokenmill.kernels.attention.reference import paged_attention_reference
 from tokenmill.kernels.attention.work import AttentionPlanner
 from tokenmill.kernels.fp8 import quantize_reference
+from tokenmill.kernels.launch import posing_as
 
 PADDING = 3
 
@@ -71,6 +72,13 @@ def test_mixed_step(cache, kernel_device, kernel_dtype):
     Step([1, 64, 65], chunks, kernel_dtype, kernel_device, cache).check_kernels()
 
 
+@pytest.mark.parametrize("cache", CACHE_FORMATS[1:])
+def test_fp8_cache_before_ada(cache, kernel_device, kernel_dtype):
+    """Q4"""
+    with posing_as(80):
+        Step([1, 65], [(20, 60)], kernel_dtype, kernel_device, cache).check_kernels()
+
+
 @pytest.mark.parametrize("cache", ["plain", "token scales"])
 @pytest.mark.parametrize("window", [None, 40])
 def test_split_decodes_twice_over(cache, window, kernel_device):
@@ -98,7 +106,7 @@ def test_awkward_heads_and_pages(heads, page_size, kernel_device):
 
 @pytest.mark.parametrize("output", OUTPUT_FORMATS[1:])
 def test_quantized_output(output, kernel_device):
-    step = Step([5, 600], [(0, 20)], torch.float16, kernel_device)
+    step = Step([5, 600], [(0, 20)], torch.float16, kernel_device, heads=(6, 2, 32))
     wanted = wanted_input(output, kernel_device)
     want = quantize_reference(step.reference(), wanted, torch.float16)
     assert_same_activation(step.run(wanted), want, rows=slice(-PADDING))

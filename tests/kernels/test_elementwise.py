@@ -49,6 +49,26 @@ def test_quantize_saturates_and_survives_a_row_of_zeros(kernel_device):
     assert dynamic.values.float().tolist() == [[448, -448, 2**-9, 0], [0, 0, 0, 0]]
 
 
+def test_each_group_fits_its_own_scale():
+    """The last group is partial, and one is all zeros."""
+    peaks = torch.tensor([[448.0, 7.0, 0.0], [0.875, 896.0, 28.0]])
+    x = peaks.repeat_interleave(128, dim=1)[:, :272] * torch.tensor([-1.0, 0.5]).repeat(136)
+
+    got = quantize_reference(x, Fp8Input(group=128), x.dtype)
+
+    assert torch.equal(got.scale, (peaks / 448).clamp_min(1e-12))
+    assert torch.equal(got.float(), x)
+
+
+@pytest.mark.parametrize("width, group", [(4112, 128), (272, 32), (96, 128)])
+def test_kernel_fits_the_same_group_scales(width, group, kernel_device):
+    x = (3 * torch.randn(3, width, device=kernel_device)).exp()
+    wanted = Fp8Input(group=group)
+    got, want = quantize(x, wanted), quantize_reference(x, wanted, x.dtype)
+    torch.testing.assert_close(got.scale, want.scale, rtol=1e-6, atol=0)
+    assert_same_activation(got, want)
+
+
 @pytest.mark.gpu
 def test_offsets_past_2_to_the_31():
     """K6"""

@@ -9,6 +9,7 @@ from tests.support.numerics import (
     wanted_input,
 )
 from tokenmill.kernels.fp8 import dynamic_scale, quantize_reference, to_fp8
+from tokenmill.kernels.fp8_matmul.scales import WeightScales
 from tokenmill.kernels.linear import linear, linear_reference, linear_swiglu
 from tokenmill.kernels.swiglu import swiglu_reference
 
@@ -27,11 +28,11 @@ def operands(number_format, tokens, outputs, inputs, dtype, device):
         input_format = "fixed scale" if number_format == "two scales" else number_format
         x = quantize_reference(x, wanted_input(input_format, device), dtype)
     scales = dynamic_scale(weight.view(1, -1) if number_format == "two scales" else weight)
-    return x, to_fp8(weight, scales), scales[:, 0].contiguous(), bias
+    return x, to_fp8(weight, scales), WeightScales(scales, (outputs // len(scales), inputs)), bias
 
 
 def exact(x, weight, scales, bias):
-    decoded = weight.double() if scales is None else weight.double() * scales[:, None]
+    decoded = weight.double() if scales is None else weight.double() * scales.grid
     return x.float().double() @ decoded.T + bias
 
 
@@ -48,7 +49,7 @@ def test_few_tokens(tokens, outputs, inputs, number_format, kernel_device, kerne
     assert relative_error(linear(*arguments), exact(*arguments)) < ROUNDING[kernel_dtype]
 
 
-@pytest.mark.parametrize("number_format, output", [*zip(FORMATS[1:4], OUTPUT_FORMATS, strict=True)])
+@pytest.mark.parametrize("number_format, output", [*zip(FORMATS[1:], OUTPUT_FORMATS, strict=True)])
 def test_swiglu_epilogue(number_format, output, kernel_device, kernel_dtype):
     arguments = operands(number_format, 15, 2 * 400, 272, kernel_dtype, kernel_device)
     wanted = wanted_input(output, kernel_device)

@@ -8,6 +8,7 @@ from tests.support.numerics import ROUNDING, relative_error
 from tests.support.paged import CACHE_FORMATS, plan_step, poisoned_cache
 from tokenmill.kernels.attention import paged_attention
 from tokenmill.kernels.fp8 import FP8
+from tokenmill.kernels.launch import posing_as
 from tokenmill.kernels.paged_kv import PagedKV
 from tokenmill.kernels.rope_cache import HeadNorms, rope_and_cache, rope_and_cache_reference
 
@@ -79,6 +80,23 @@ def test_outlying_keys_keep_their_size_or_saturate(write, kernel_device):
         keys = decoded(kv)[0]
         assert (~keys.isnan()).sum() == 6 * 2 * 32
         assert keys.nan_to_num().max().item() == pytest.approx(largest)
+
+
+@pytest.mark.parametrize("cache", CACHE_FORMATS[1:])
+def test_same_bytes_before_ada(cache, kernel_device, kernel_dtype):
+    """Q4"""
+    qkv, rotation, kv, places = make_step(cache, kernel_dtype, kernel_device, (9, 3, 80))
+    qkv[:, -1], qkv[:, -2] = 30_000, -1e-3
+    # Quarter turns are exact, so the keys do not depend on which products the compiler fuses.
+    rotation[:, :40], rotation[:, 40:] = 0.0, 1.0
+    want = deepcopy(kv)
+
+    rope_and_cache(qkv, rotation, want, places)
+    with posing_as(80):
+        rope_and_cache(qkv, rotation, kv, places)
+
+    assert torch.equal(kv.keys.view(torch.uint8), want.keys.view(torch.uint8))
+    assert torch.equal(kv.values.view(torch.uint8), want.values.view(torch.uint8))
 
 
 def test_last_page_of_a_pool_past_2_to_the_31(kernel_device):

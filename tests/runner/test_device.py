@@ -9,14 +9,7 @@ import torch
 
 from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
-from tokenmill.kernels.launch import Hardware
-from tokenmill.quant.description import Quantization
-from tokenmill.runner.device import (
-    check_formats,
-    check_machine,
-    check_triton_toolchain,
-    choose_dtype,
-)
+from tokenmill.runner.device import check_machine, check_triton_toolchain, choose_dtype
 
 
 @pytest.fixture(autouse=True)
@@ -43,14 +36,6 @@ def test_unwritable_kernel_cache_is_replaced_and_announced(tmp_path, caplog):
     replacement = Path(os.environ["TRITON_CACHE_DIR"])
     replacement.rmdir()
     assert f"{tmp_path / 'cache'} is not writable" in caplog.text
-
-
-def test_fp8_before_ada_is_refused(monkeypatch):
-    monkeypatch.setattr("tokenmill.runner.device.hardware", lambda _: Hardware(80, 108, 166_912))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A100")
-    check_formats(Quantization(), torch.device("cuda"))
-    with pytest.raises(SettingsError, match=r"FP8 needs an Ada GPU.*A100"):
-        check_formats(Quantization(kv_cache="fp8"), torch.device("cuda"))
 
 
 def test_gpu_that_is_not_there():

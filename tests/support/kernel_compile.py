@@ -15,11 +15,10 @@ from triton.backends.compiler import GPUTarget
 
 from tokenmill.kernels import launch
 
+PROCESSORS = {80: 108, 89: 128, 90: 132, 100: 148}
 CARDS = {
-    80: launch.Hardware(80, 108, 166_912),
-    89: launch.Hardware(89, 128, 101_376),
-    90: launch.Hardware(90, 132, 232_448),
-    100: launch.Hardware(100, 148, 232_448),
+    capability: launch.Hardware(capability, processors, launch.SHARED_MEMORY[capability])
+    for capability, processors in PROCESSORS.items()
 }
 
 
@@ -43,11 +42,11 @@ class AbsentDriver:
 @contextmanager
 def compiling_for(capability):
     triton.runtime.driver.set_active(AbsentDriver(capability))
-    launch.hardware.cache_clear()
+    launch._installed.cache_clear()
     with (
         mock.patch.object(launch, "INTERPRETER", CARDS[capability]),
         launch.forcing_triton(True),
         launch.compiling_in_parallel() as compiled,
     ):
         yield compiled
-    launch.hardware.cache_clear()
+    launch._installed.cache_clear()

@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tokenmill.kernels.e4m3 import saturate_to_fp8
 from tokenmill.kernels.launch import (
     Block,
     Pointer,
     await_inputs,
+    cdiv,
     kernel,
     launch,
     next_power_of_2,
@@ -47,11 +49,24 @@ class Fp8Tensor:
     def per_token(self) -> bool:
         return self.scale.dim() == 2
 
+    @property
+    def format(self) -> Fp8Input:
+        return Fp8Input(group=self.group) if self.per_token else Fp8Input(self.scale)
+
     def float(self) -> Tensor:
         return self.values.float() * spread(self.scale, self.group, self.values.shape[1])
 
 
 Activation: TypeAlias = Tensor | Fp8Tensor
+
+
+def values_of(x: Activation) -> Tensor:
+    return x.values if isinstance(x, Fp8Tensor) else x
+
+
+def needs_widening(x: Activation) -> bool:
+    """FP8 tensor cores sum with fewer bits than a float32 model asks for."""
+    return isinstance(x, Fp8Tensor) and x.dtype == torch.float32
 
 
 def dynamic_scale(x: Tensor) -> Tensor:
@@ -71,6 +86,11 @@ def spread(scales: Tensor, group: int | None, width: int) -> Tensor:
     return scales.repeat_interleave(group, dim=1)[:, :width]
 
 
+def group_within(wanted: Fp8Input | None, width: int) -> int | None:
+    """The channels that share a scale, if a token of this width has several."""
+    return wanted.group if wanted and wanted.group and wanted.group < width else None
+
+
 def to_fp8(x: Tensor, scale: Tensor | float) -> Tensor:
     return (x.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
@@ -78,11 +98,9 @@ def to_fp8(x: Tensor, scale: Tensor | float) -> Tensor:
 def quantize_reference(x: Tensor, wanted: Fp8Input | None, dtype: torch.dtype) -> Activation:
     if wanted is None:
         return x.to(dtype)
-    if wanted.group is not None:
-        scale = group_scales(x, wanted.group)
-        return Fp8Tensor(
-            to_fp8(x, spread(scale, wanted.group, x.shape[1])), scale, dtype, wanted.group
-        )
+    if group := group_within(wanted, x.shape[1]):
+        scale = group_scales(x, group)
+        return Fp8Tensor(to_fp8(x, spread(scale, group, x.shape[1])), scale, dtype, group)
     scale = dynamic_scale(x) if wanted.scale is None else wanted.scale
     return Fp8Tensor(to_fp8(x, scale), scale, dtype)
 
@@ -94,13 +112,16 @@ def empty_activation(
     values = torch.empty(tokens, width, dtype=dtype if wanted is None else FP8, device=device)
     if wanted is None:
         return values, values, None
-    scale = wanted.scale
-    if scale is None:
+    scale, group = wanted.scale, group_within(wanted, width)
+    if group:  # a group's scales lie together, as the matmuls read them
+        scale = torch.empty(cdiv(width, group), tokens, dtype=torch.float32, device=device).T
+    elif scale is None:
         scale = torch.empty(tokens, 1, dtype=torch.float32, device=device)
-    return Fp8Tensor(values, scale, dtype), values, scale
+    return Fp8Tensor(values, scale, dtype, group), values, scale
 
 
 def is_per_token(wanted: Fp8Input | None) -> bool:
+    """Whether scales are fitted to each token, be it one or one for each group."""
     return wanted is not None and wanted.scale is None
 
 
@@ -110,38 +131,68 @@ def fitting_scale(largest: Block) -> Block:
 
 
 @kernel()
-def saturate_to_fp8(x: Block, scale: Block) -> Block:
-    return tl.clamp(x * (1.0 / scale), -448.0, 448.0).to(tl.float8e4nv)
-
-
-@kernel()
 def store_scaled(out_ptrs: Block, x: Block, mask: Block, scale_ptr: Pointer) -> None:
     """Store float32 values, in FP8 under the fixed scale if there is one."""
     if scale_ptr is not None:
-        x = saturate_to_fp8(x, tl.load(scale_ptr))
+        x = saturate_to_fp8(x, tl.load(scale_ptr), out_ptrs)
     tl.store(out_ptrs, x, mask=mask)
+
+
+@dataclass(frozen=True)
+class RowSplit:
+    """How a kernel that ends in `store_row` shares [tokens, width] among its programs."""
+
+    width: int
+    block: int  # the channels of one program
+    span: int  # the channels under one fitted scale; 0 if none is fitted
+
+    @classmethod
+    def choose(cls, width: int, wanted: Fp8Input | None, *, whole: bool = False) -> RowSplit:
+        """With `whole`, a program takes all of a token, as it must to fit one scale to it."""
+        row, group = next_power_of_2(width), group_within(wanted, width)
+        span = (group or row) if is_per_token(wanted) else 0
+        return cls(width, row if whole else max(span, min(row, 2048)), span)
+
+    def grid(self, tokens: int) -> tuple[int]:
+        return (tokens * cdiv(self.width, self.block),)
+
+    @property
+    def arguments(self) -> dict[str, int]:
+        warps = min(max(self.block // 512, 1), 16)
+        return {"WIDTH": self.width, "BLOCK": self.block, "SPAN": self.span, "num_warps": warps}
+
+
+@kernel()
+def row_place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Block:
+    """This program's token and channels, under a `RowSplit`."""
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    return token, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
 
 
 @kernel()
 def store_row(
-    out_ptrs: Block,
-    x: Block,
-    mask: Block,
-    scale_ptr: Pointer,
-    token: Block,
-    PER_TOKEN: tl.constexpr,
+    out_ptr: Pointer, scale_ptr: Pointer, x: Block, WIDTH: tl.constexpr, SPAN: tl.constexpr
 ) -> None:
-    """As `store_scaled`, for a token's whole row (zero where masked), which may set its scale."""
-    if PER_TOKEN:
+    """As `store_scaled`, for those at `row_place` (zero past the end), which may set scales."""
+    BLOCK: tl.constexpr = x.shape[0]
+    token, cols = row_place(WIDTH, BLOCK)
+    out_ptrs = out_ptr + token * WIDTH + cols
+    if SPAN == 0:
+        store_scaled(out_ptrs, x, cols < WIDTH, scale_ptr)
+    elif SPAN >= WIDTH:
         scale = fitting_scale(tl.max(tl.abs(x)))
         tl.store(scale_ptr + token, scale)
-        tl.store(out_ptrs, saturate_to_fp8(x, scale), mask=mask)
+        tl.store(out_ptrs, saturate_to_fp8(x, scale, out_ptr), mask=cols < WIDTH)
     else:
-        store_scaled(out_ptrs, x, mask, scale_ptr)
-
-
-def warps_for_row(block: int) -> int:
-    return min(max(block // 512, 1), 16)
+        blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+        groups = tl.program_id(0) % blocks * (BLOCK // SPAN) + tl.arange(0, BLOCK // SPAN)
+        grouped = tl.reshape(x, (BLOCK // SPAN, SPAN))
+        scales = fitting_scale(tl.max(tl.abs(grouped), axis=1))
+        tokens = tl.num_programs(0) // blocks
+        tl.store(scale_ptr + groups * tokens + token, scales, mask=groups * SPAN < WIDTH)
+        codes = saturate_to_fp8(grouped, scales[:, None], out_ptr)
+        tl.store(out_ptrs, tl.reshape(codes, (BLOCK,)), mask=cols < WIDTH)
 
 
 @kernel()
@@ -151,16 +202,14 @@ def _quantize_kernel(
     scale_ptr: Pointer,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    PER_TOKEN: tl.constexpr,
+    SPAN: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    cols = tl.arange(0, BLOCK)
-    inside = cols < WIDTH
+    token, cols = row_place(WIDTH, BLOCK)
     await_inputs(CHAINED)
     release_next(CHAINED)
-    x = tl.load(x_ptr + token * WIDTH + cols, mask=inside, other=0.0).to(tl.float32)
-    store_row(out_ptr + token * WIDTH + cols, x, inside, scale_ptr, token, PER_TOKEN)
+    x = tl.load(x_ptr + token * WIDTH + cols, mask=cols < WIDTH, other=0.0).to(tl.float32)
+    store_row(out_ptr, scale_ptr, x, WIDTH, SPAN)
 
 
 def quantize(x: Activation, wanted: Fp8Input | None) -> Activation:
@@ -171,16 +220,6 @@ def quantize(x: Activation, wanted: Fp8Input | None) -> Activation:
         return quantize_reference(x, wanted, x.dtype)
     tokens, width = x.shape
     result, out, scale = empty_activation(tokens, width, wanted, x.dtype, x.device)
-    block = next_power_of_2(width)
-    launch(
-        _quantize_kernel,
-        (tokens,),
-        x.contiguous(),
-        out,
-        scale,
-        WIDTH=width,
-        BLOCK=block,
-        PER_TOKEN=is_per_token(wanted),
-        num_warps=warps_for_row(block),
-    )
+    split = RowSplit.choose(width, wanted)
+    launch(_quantize_kernel, split.grid(tokens), x.contiguous(), out, scale, **split.arguments)
     return result

@@ -39,18 +39,52 @@ def kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
+# The interpreter runs no inline PTX, so a kernel that has some gives it the same in plain Triton.
+INTERPRETED = None if triton is None else tl.constexpr(triton.knobs.runtime.interpret)
+
+
 @dataclass(frozen=True)
 class Hardware:
     capability: int  # 90 for Hopper
     processors: int
     shared_memory: int  # bytes that one program may use
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether kernels know the E4M3 type, as the interpreter does and Ampere does not."""
+        return not 0 < self.capability < 89
+
 
 INTERPRETER = Hardware(capability=0, processors=4, shared_memory=1 << 20)
+SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+
+_posed_capability: int | None = None  # not a context variable: engines step in their own thread
+
+
+def hardware(device: torch.device) -> Hardware:
+    """The card that kernels and formats are chosen for."""
+    card = _installed(device)
+    if _posed_capability is None:
+        return card
+    return Hardware(_posed_capability, card.processors, SHARED_MEMORY[_posed_capability])
+
+
+@contextmanager
+def posing_as(capability: int) -> Iterator[None]:
+    """Choose as on another generation of GPU, in every thread. For tests and benchmarks.
+
+    Weights are prepared for a card, so an engine must both start and run inside.
+    """
+    global _posed_capability
+    before, _posed_capability = _posed_capability, capability
+    try:
+        yield
+    finally:
+        _posed_capability = before
 
 
 @functools.cache
-def hardware(device: torch.device) -> Hardware:
+def _installed(device: torch.device) -> Hardware:
     if device.type != "cuda":
         return INTERPRETER
     card: Any = torch.cuda.get_device_properties(device)
@@ -82,7 +116,8 @@ def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> 
     `await_inputs` before it writes anything or reads that kernel's output, and only then
     `release_next`.
     """
-    chained = hardware(args[0].device).capability >= 90
+    device = args[0].device
+    chained = hardware(device).capability >= 90 and _installed(device).capability >= 90
     if chained:
         options["launch_pdl"] = True
     if (pending := _compiling.get()) is not None:

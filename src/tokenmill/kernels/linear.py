@@ -1,27 +1,93 @@
-"""Linear layers: our kernel for few tokens, cuBLASLt for many, and oneDNN on a CPU."""
+"""Linear layers, plain or FP8: which kernel or library multiplies, for a card and a batch."""
 
 from __future__ import annotations
 
 import platform
+from enum import Enum
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tokenmill.kernels import small_matmul as small
-from tokenmill.kernels.fp8 import Activation, Fp8Input, Fp8Tensor, is_per_token, quantize
-from tokenmill.kernels.launch import uses_triton
+from tokenmill.kernels.fp8 import (
+    Activation,
+    Fp8Input,
+    Fp8Tensor,
+    group_within,
+    is_per_token,
+    quantize,
+    values_of,
+)
+from tokenmill.kernels.fp8_matmul import cuda_cores, many_tokens
+from tokenmill.kernels.fp8_matmul.few_tokens import few_token_matmul
+from tokenmill.kernels.fp8_matmul.scales import (
+    SHORTEST_RUN,
+    WeightScales,
+    decode_weight,
+    decode_weight_reference,
+)
+from tokenmill.kernels.launch import hardware, uses_triton
 from tokenmill.kernels.swiglu import swiglu
 
 
+class Route(Enum):
+    """The values are the log's words."""
+
+    REFERENCE = "PyTorch"
+    CUDA_CORES = "Triton on CUDA cores"
+    SMALL = "Triton"
+    SMALL_BLOCKS = "Triton with block scales"
+    TILED_BLOCKS = "tiled Triton with block scales"
+    LIBRARY = "cuBLASLt"
+    LIBRARY_BLOCKS = "cuBLASLt with block scales"
+    SCRATCH = "cuBLAS on a decoded copy"
+
+
+_WITH_EPILOGUE = (Route.CUDA_CORES, Route.SMALL, Route.SMALL_BLOCKS)
+
+
+def choose_route(
+    tokens: int,
+    weight: Tensor,
+    scales: WeightScales | None,
+    input_format: Fp8Input | None,
+    dtype: torch.dtype,
+) -> Route:
+    """It changes only just above a power of two of tokens, as warm-up runs no other sizes."""
+    if not uses_triton(weight):
+        return Route.REFERENCE
+    is_few = tokens <= small.max_tokens(weight)
+    if scales is None:
+        return Route.SMALL if is_few else Route.REFERENCE
+    group = group_within(input_format, weight.shape[1])
+    run = scales.run_length(group)
+    if run and run < SHORTEST_RUN:
+        return Route.SCRATCH
+    if is_few:
+        suits_cuda_cores = input_format and tokens <= cuda_cores.MAX_TOKENS
+        if suits_cuda_cores and hardware(weight.device).capability in cuda_cores.CAPABILITIES:
+            return Route.CUDA_CORES
+        return Route.SMALL_BLOCKS if run else Route.SMALL
+    if input_format is None:
+        return Route.SCRATCH
+    if run:
+        has_blocks = many_tokens.library_has_blocks(weight, scales, group, dtype)
+        return Route.LIBRARY_BLOCKS if has_blocks else Route.TILED_BLOCKS
+    return Route.LIBRARY if weight.is_cuda and dtype != torch.float32 else Route.SCRATCH
+
+
 def linear_reference(
-    x: Activation, weight: Tensor, weight_scale: Tensor | None = None, bias: Tensor | None = None
+    x: Activation, weight: Tensor, scales: WeightScales | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    if weight_scale is None:
-        assert isinstance(x, Tensor)
-        return F.linear(x, weight, bias)
-    decoded = weight.float().mul_(weight_scale[:, None])
-    return F.linear(x.float(), decoded, None if bias is None else bias.float()).to(x.dtype)
+    if scales is not None:
+        decoded = decode_weight_reference(weight, scales)
+        return F.linear(x.float(), decoded, None if bias is None else bias.float()).to(x.dtype)
+    assert isinstance(x, Tensor)
+    if weight.is_mkldnn:
+        out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return out
+    return F.linear(x, weight, bias)
 
 
 def pack_weight(weight: Tensor) -> Tensor:
@@ -36,21 +102,73 @@ def pack_weight(weight: Tensor) -> Tensor:
     return weight
 
 
-def _is_small(x: Activation, weight: Tensor) -> bool:
-    values = x.values if isinstance(x, Fp8Tensor) else x
-    return uses_triton(values) and len(values) <= small.max_tokens(weight)
+def linear(
+    x: Activation, weight: Tensor, scales: WeightScales | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """[tokens, inputs] x [outputs, inputs] -> [tokens, outputs]. FP8 weights come with scales."""
+    route = _route_for(x, weight, scales)
+    if route not in _WITH_EPILOGUE:
+        return _large_linear(route, x, weight, scales, bias)
+    out = _small_linear(route, x, weight, scales, bias, gate=False, wanted=None)
+    assert isinstance(out, Tensor)
+    return out
+
+
+def linear_swiglu(
+    x: Activation,
+    weight: Tensor,
+    scales: WeightScales | None = None,
+    bias: Tensor | None = None,
+    wanted: Fp8Input | None = None,
+) -> Activation:
+    """`swiglu(linear(x))`, the gate's rows first."""
+    route = _route_for(x, weight, scales)
+    if route not in _WITH_EPILOGUE:
+        return swiglu(_large_linear(route, x, weight, scales, bias), wanted)
+    fused = None if is_per_token(wanted) else wanted  # no program sees a whole row or group
+    return quantize(_small_linear(route, x, weight, scales, bias, gate=True, wanted=fused), wanted)
+
+
+def _route_for(x: Activation, weight: Tensor, scales: WeightScales | None) -> Route:
+    input_format = x.format if isinstance(x, Fp8Tensor) else None
+    return choose_route(len(values_of(x)), weight, scales, input_format, x.dtype)
+
+
+def _small_linear(
+    route: Route,
+    x: Activation,
+    weight: Tensor,
+    scales: WeightScales | None,
+    bias: Tensor | None,
+    *,
+    gate: bool,
+    wanted: Fp8Input | None,
+) -> Activation:
+    if scales is None or route is Route.SMALL:
+        row_scales = None if scales is None else scales.by_row(len(weight))
+        return small.small_matmul(x, weight, row_scales, bias, swiglu=gate, wanted=wanted)
+    matmul = cuda_cores.cuda_core_matmul if route is Route.CUDA_CORES else few_token_matmul
+    return matmul(x, weight, scales, bias, swiglu=gate, wanted=wanted)
+
+
+def _large_linear(
+    route: Route, x: Activation, weight: Tensor, scales: WeightScales | None, bias: Tensor | None
+) -> Tensor:
+    if scales is None or route is Route.REFERENCE:
+        return linear_reference(x, weight, scales, bias)
+    if route is Route.SCRATCH:
+        plain = x if isinstance(x, Tensor) else x.float().to(x.dtype)
+        return F.linear(plain, decode_weight(weight, scales, x.dtype), bias)
+    assert isinstance(x, Fp8Tensor)
+    if route is Route.LIBRARY:
+        return _library_linear(x, weight, scales.by_row(len(weight))[:, 0], bias)
+    matmul = many_tokens.tiled_matmul if route is Route.TILED_BLOCKS else many_tokens.library_matmul
+    return matmul(x, weight, scales, bias)
 
 
 def _library_linear(
-    x: Activation, weight: Tensor, weight_scale: Tensor | None, bias: Tensor | None
+    x: Fp8Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None
 ) -> Tensor:
-    if weight.is_mkldnn:
-        out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return out
-    if weight_scale is None or not weight.is_cuda or x.dtype == torch.float32:
-        return linear_reference(x, weight, weight_scale, bias)
-    if isinstance(x, Tensor):
-        return F.linear(x, weight.to(x.dtype).mul_(weight_scale[:, None]), bias)
     x_scale = x.scale
     if x.per_token or len(weight_scale) > 1:  # scales go by rows on both sides, or on neither
         x_scale = x_scale.expand(len(x.values), 1).contiguous()
@@ -65,32 +183,3 @@ def _library_linear(
         use_fast_accum=True,
     )
     return out.to(x.dtype)
-
-
-def linear(
-    x: Activation, weight: Tensor, weight_scale: Tensor | None = None, bias: Tensor | None = None
-) -> Tensor:
-    """[tokens, inputs] x [outputs, inputs] -> [tokens, outputs].
-
-    FP8 weights come with a float32 scale, [outputs] or [1].
-    """
-    if not _is_small(x, weight):
-        return _library_linear(x, weight, weight_scale, bias)
-    out = small.small_matmul(x, weight, weight_scale, bias)
-    assert isinstance(out, Tensor)
-    return out
-
-
-def linear_swiglu(
-    x: Activation,
-    weight: Tensor,
-    weight_scale: Tensor | None = None,
-    bias: Tensor | None = None,
-    wanted: Fp8Input | None = None,
-) -> Activation:
-    """`swiglu(linear(x))`, the gate's rows first."""
-    if not _is_small(x, weight):
-        return swiglu(_library_linear(x, weight, weight_scale, bias), wanted)
-    fused = None if is_per_token(wanted) else wanted  # no program sees a token's whole row
-    out = small.small_matmul(x, weight, weight_scale, bias, swiglu=True, wanted=fused)
-    return quantize(out, wanted)

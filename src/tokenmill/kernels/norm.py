@@ -9,18 +9,17 @@ from torch import Tensor
 from tokenmill.kernels.fp8 import (
     Activation,
     Fp8Input,
+    RowSplit,
     empty_activation,
-    is_per_token,
     quantize_reference,
+    row_place,
     store_row,
-    warps_for_row,
 )
 from tokenmill.kernels.launch import (
     Pointer,
     await_inputs,
     kernel,
     launch,
-    next_power_of_2,
     release_next,
     tl,
     uses_triton,
@@ -50,11 +49,10 @@ def _add_rms_norm_kernel(
     eps: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    PER_TOKEN: tl.constexpr,
+    SPAN: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    cols = tl.arange(0, BLOCK)
+    token, cols = row_place(WIDTH, BLOCK)
     inside = cols < WIDTH
     offsets = token * WIDTH + cols
     weight = tl.load(weight_ptr + cols, mask=inside, other=0.0).to(tl.float32)
@@ -67,7 +65,7 @@ def _add_rms_norm_kernel(
         tl.store(stream_ptr + offsets, stream, mask=inside)
         x = stream.to(tl.float32)
     normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
-    store_row(out_ptr + offsets, normed, inside, scale_ptr, token, PER_TOKEN)
+    store_row(out_ptr, scale_ptr, normed, WIDTH, SPAN)
 
 
 def add_rms_norm(
@@ -80,10 +78,10 @@ def add_rms_norm(
     tokens, width = x.shape
     stream = x if residual is None else torch.empty_like(x)
     result, out, scale = empty_activation(tokens, width, wanted, x.dtype, x.device)
-    block = next_power_of_2(width)
+    split = RowSplit.choose(width, wanted, whole=True)
     launch(
         _add_rms_norm_kernel,
-        (tokens,),
+        split.grid(tokens),
         x,
         residual,
         weight,
@@ -91,9 +89,6 @@ def add_rms_norm(
         out,
         scale,
         eps,
-        WIDTH=width,
-        BLOCK=block,
-        PER_TOKEN=is_per_token(wanted),
-        num_warps=warps_for_row(block),
+        **split.arguments,
     )
     return result, stream

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tokenmill.kernels.fp8 import FP8, dynamic_scale, fitting_scale, saturate_to_fp8, to_fp8
+from tokenmill.kernels.e4m3 import kernel_view, saturate_to_fp8
+from tokenmill.kernels.fp8 import FP8, dynamic_scale, fitting_scale, to_fp8
 from tokenmill.kernels.launch import (
     Block,
     Pointer,
@@ -110,11 +111,10 @@ def _write(
     HALF: tl.constexpr,
 ) -> None:
     if token_scales_ptr is not None:
-        scales = fitting_scale(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), axis=1))[:, None]
-        tl.store(token_scales_ptr + slots, scales, mask=live)
-        low, high = saturate_to_fp8(low, scales), saturate_to_fp8(high, scales)
-    elif cache_ptr.dtype.element_ty.is_fp8():
-        low, high = saturate_to_fp8(low, scale), saturate_to_fp8(high, scale)
+        scale = fitting_scale(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), axis=1))[:, None]
+        tl.store(token_scales_ptr + slots, scale, mask=live)
+    if cache_ptr.dtype.element_ty.primitive_bitwidth == 8:
+        low, high = saturate_to_fp8(low, scale, cache_ptr), saturate_to_fp8(high, scale, cache_ptr)
     dims = tl.arange(0, low.shape[1])[None, :]
     ptrs = cache_ptr + slots * (2 * HALF) + dims
     tl.store(ptrs, low, mask=live & (dims < HALF))
@@ -202,8 +202,8 @@ def rope_and_cache(
         places.positions,
         kv.page_table,
         query,
-        kv.keys,
-        kv.values,
+        kernel_view(kv.keys),
+        kernel_view(kv.values),
         kv.key_token_scales,
         kv.value_token_scales,
         norms.query if norms else None,

@@ -4,17 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from tokenmill.kernels.fp8 import (
-    FP8,
-    Activation,
-    Fp8Input,
-    Fp8Tensor,
-    empty_activation,
-    store_scaled,
-)
+from tokenmill.kernels.e4m3 import kernel_view, widen
+from tokenmill.kernels.epilogue import finish_tile, prepare_epilogue, weight_rows
+from tokenmill.kernels.fp8 import FP8, Activation, Fp8Input, needs_widening, values_of
 from tokenmill.kernels.launch import (
     Hardware,
     Pointer,
@@ -27,7 +21,6 @@ from tokenmill.kernels.launch import (
     release_next,
     tl,
 )
-from tokenmill.kernels.swiglu import gated
 
 
 def max_tokens(weight: Tensor) -> int:
@@ -53,8 +46,9 @@ def choose_tiles(tokens: int, weight: Tensor, input_bytes: int, card: Hardware) 
     else:
         outputs, row_bytes, stages = 128, 128, 4
     # Weights that must be widened first take room for one more tile.
-    spare = weight.itemsize < input_bytes
-    while (stages + spare) * row_bytes * (outputs + block_tokens) > card.shared_memory:
+    spare = outputs if weight.itemsize < input_bytes else 0
+    rows = outputs * weight.itemsize // input_bytes + block_tokens
+    while (stages * rows + spare) * row_bytes > card.shared_memory:
         if stages > 4:
             stages -= 1
         else:
@@ -65,9 +59,9 @@ def choose_tiles(tokens: int, weight: Tensor, input_bytes: int, card: Hardware) 
 @kernel("tokens")
 def _small_matmul_kernel(
     x_ptr: Pointer,
-    x_scale_ptr: Pointer,
     weight_ptr: Pointer,
     weight_scale_ptr: Pointer,
+    x_scale_ptr: Pointer,
     bias_ptr: Pointer,
     out_ptr: Pointer,
     out_scale_ptr: Pointer,
@@ -85,10 +79,7 @@ def _small_matmul_kernel(
 ) -> None:
     token = tl.arange(0, BLOCK_M)
     is_token = token < tokens
-    # Rows past the end repeat the last one, which spares the weight loads a mask.
-    row = tl.minimum(tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), OUTPUTS - 1)
-    if SWIGLU:  # gate and up rows alternate, so that one program holds both
-        row = row // 2 + row % 2 * (OUTPUTS // 2)
+    row = weight_rows(OUTPUTS, SWIGLU, BLOCK_N)
     depth = tl.arange(0, BLOCK_K)
     weight_ptrs = weight_ptr + row.to(tl.int64)[:, None] * INPUTS + depth[None, :]
     x_ptrs = x_ptr + token[None, :] * INPUTS + depth[:, None]
@@ -108,25 +99,15 @@ def _small_matmul_kernel(
             x = tl.load(x_ptrs + start, mask=is_token[None, :] & inside[:, None], other=0.0)
         if WIDEN:
             x = x.to(tl.float16)
-        total = tl.dot(weight.to(x.dtype), x, total, input_precision="ieee")
+        total = tl.dot(widen(weight, x.dtype), x, total, input_precision="ieee")
     release_next(CHAINED)  # any earlier, and waiting programs crowd out working ones
 
     out = tl.trans(total)
     if weight_scale_ptr is not None:
         out *= weight_scale[None, :]
-    if PER_TOKEN:
-        out *= tl.load(x_scale_ptr + token, mask=is_token)[:, None]
-    elif x_scale_ptr is not None:
-        out *= tl.load(x_scale_ptr)
-    if bias_ptr is not None:
-        out += tl.load(bias_ptr + row).to(tl.float32)[None, :]
-    if SWIGLU:
-        gate, up = tl.split(tl.reshape(out, (BLOCK_M, BLOCK_N // 2, 2)))
-        out = gated(gate, up)
-    width: tl.constexpr = OUTPUTS // 2 if SWIGLU else OUTPUTS
-    cols = tl.program_id(0) * out.shape[1] + tl.arange(0, out.shape[1])
-    inside_out = is_token[:, None] & (cols < width)[None, :]
-    store_scaled(out_ptr + token[:, None] * width + cols[None, :], out, inside_out, out_scale_ptr)
+    finish_tile(
+        out, x_scale_ptr, bias_ptr, out_ptr, out_scale_ptr, tokens, OUTPUTS, PER_TOKEN, SWIGLU
+    )
 
 
 def small_matmul(
@@ -138,35 +119,25 @@ def small_matmul(
     swiglu: bool = False,
     wanted: Fp8Input | None = None,
 ) -> Activation:
-    """`linear_reference` on up to `max_tokens`, then SwiGLU and a fixed scale if asked."""
-    values, x_scale = (x.values, x.scale) if isinstance(x, Fp8Tensor) else (x, None)
+    """Up to `max_tokens`, then SwiGLU and a fixed scale if asked. Scales are [outputs] or [1]."""
+    values = values_of(x)
     tokens, (outputs, inputs) = len(values), weight.shape
     assert values.is_contiguous() and weight.is_contiguous() and tokens <= max_tokens(weight)
-    assert wanted is None or wanted.scale is not None
-    width = outputs // 2 if swiglu else outputs
-    result, out, out_scale = empty_activation(tokens, width, wanted, x.dtype, values.device)
+    result, epilogue = prepare_epilogue(x, outputs, bias, swiglu, wanted)
     tiles = choose_tiles(tokens, weight, values.itemsize, hardware(values.device))
     launch(
         _small_matmul_kernel,
         (cdiv(outputs, tiles.outputs),),
         values,
-        x_scale,
-        weight,
+        kernel_view(weight),
         weight_scale,
-        bias,
-        out,
-        out_scale,
-        tokens,
-        OUTPUTS=outputs,
         INPUTS=inputs,
         PER_ROW=int(weight_scale is not None and len(weight_scale) > 1),
-        PER_TOKEN=isinstance(x, Fp8Tensor) and x.per_token,
-        # FP8 tensor cores sum with fewer bits than a float32 model asks for.
-        WIDEN=x_scale is not None and x.dtype == torch.float32,
-        SWIGLU=swiglu,
+        WIDEN=needs_widening(x),
         BLOCK_M=tiles.tokens,
         BLOCK_N=tiles.outputs,
         BLOCK_K=tiles.inputs,
         num_stages=tiles.stages,
+        **epilogue,
     )
     return result

@@ -8,20 +8,18 @@ from torch import Tensor
 from tokenmill.kernels.fp8 import (
     Activation,
     Fp8Input,
+    RowSplit,
     empty_activation,
-    is_per_token,
     quantize_reference,
+    row_place,
     store_row,
-    warps_for_row,
 )
 from tokenmill.kernels.launch import (
     Block,
     Pointer,
     await_inputs,
-    cdiv,
     kernel,
     launch,
-    next_power_of_2,
     release_next,
     tl,
     uses_triton,
@@ -45,19 +43,17 @@ def _swiglu_kernel(
     scale_ptr: Pointer,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    PER_TOKEN: tl.constexpr,
+    SPAN: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    token = (tl.program_id(0) // blocks).to(tl.int64)
-    cols = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    token, cols = row_place(WIDTH, BLOCK)
     inside = cols < WIDTH
     gate_ptrs = gate_up_ptr + token * (2 * WIDTH) + cols
     await_inputs(CHAINED)
     release_next(CHAINED)
     gate = tl.load(gate_ptrs, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(gate_ptrs + WIDTH, mask=inside, other=0.0).to(tl.float32)
-    store_row(out_ptr + token * WIDTH + cols, gated(gate, up), inside, scale_ptr, token, PER_TOKEN)
+    store_row(out_ptr, scale_ptr, gated(gate, up), WIDTH, SPAN)
 
 
 def swiglu(gate_up: Tensor, wanted: Fp8Input | None = None) -> Activation:
@@ -67,17 +63,6 @@ def swiglu(gate_up: Tensor, wanted: Fp8Input | None = None) -> Activation:
     assert gate_up.is_contiguous()
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     result, out, scale = empty_activation(tokens, width, wanted, gate_up.dtype, gate_up.device)
-    per_token = is_per_token(wanted)
-    block = next_power_of_2(width if per_token else min(width, 2048))
-    launch(
-        _swiglu_kernel,
-        (tokens * cdiv(width, block),),
-        gate_up,
-        out,
-        scale,
-        WIDTH=width,
-        BLOCK=block,
-        PER_TOKEN=per_token,
-        num_warps=warps_for_row(block),
-    )
+    split = RowSplit.choose(width, wanted)
+    launch(_swiglu_kernel, split.grid(tokens), gate_up, out, scale, **split.arguments)
     return result

@@ -16,7 +16,6 @@ import torch
 from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
 from tokenmill.kernels.launch import hardware
-from tokenmill.quant.description import Quantization
 
 logger = logging.getLogger(__name__)
 
@@ -71,11 +70,6 @@ def check_triton_toolchain() -> None:
             cache,
             error.strerror,
         )
-
-
-def check_formats(quantization: Quantization, device: torch.device) -> None:
-    if quantization.uses_fp8 and device.type == "cuda" and hardware(device).capability < 89:
-        raise SettingsError(f"FP8 needs an Ada GPU or newer, and this is {device_name(device)}")
 
 
 def choose_dtype(setting: str, stored: object, device: torch.device) -> torch.dtype:

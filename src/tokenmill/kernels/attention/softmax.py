@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tokenmill.kernels.e4m3 import kernel_view, widen
 from tokenmill.kernels.launch import Block, Pointer, kernel, next_power_of_2, tl
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
 
@@ -28,8 +29,8 @@ def shared_arguments(
         "rows_ptr": places.rows,
         "positions_ptr": places.positions,
         "page_table_ptr": kv.page_table,
-        "keys_ptr": kv.keys,
-        "values_ptr": kv.values,
+        "keys_ptr": kernel_view(kv.keys),
+        "values_ptr": kernel_view(kv.values),
         "key_token_scales_ptr": kv.key_token_scales,
         "value_token_scales_ptr": kv.value_token_scales,
         "table_stride": kv.page_table.stride(0),
@@ -50,7 +51,7 @@ def shared_arguments(
 @kernel()
 def begin_softmax(query: Block, keys_ptr: Pointer) -> Block:
     """The query as the tensor cores take it, and an empty (sum, largest score, denominator)."""
-    if keys_ptr.dtype.element_ty.is_fp8() and query.dtype == tl.bfloat16:
+    if keys_ptr.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16:
         # FP8 widens to float16 in one instruction, to bfloat16 in several.
         query = tl.clamp(query.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
     total = tl.zeros(query.shape, tl.float32)
@@ -97,8 +98,8 @@ def attend_range(
         inside = live[:, None]
         if query.shape[1] != HEAD_SIZE:
             inside &= dims < HEAD_SIZE
-        keys = tl.load(keys_ptr + offsets, mask=inside, other=0.0).to(query.dtype)
-        values = tl.load(values_ptr + offsets, mask=inside, other=0.0).to(query.dtype)
+        keys = widen(tl.load(keys_ptr + offsets, mask=inside, other=0.0), query.dtype)
+        values = widen(tl.load(values_ptr + offsets, mask=inside, other=0.0), query.dtype)
 
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
         if key_token_scales_ptr is not None:

@@ -9,9 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenmill.kernels.fp8 import Activation, Fp8Input, dynamic_scale, quantize, to_fp8
-from tokenmill.kernels.launch import cdiv
-from tokenmill.kernels.linear import linear, linear_swiglu
+from tokenmill.kernels.fp8 import (
+    Activation,
+    Fp8Input,
+    dynamic_scale,
+    group_within,
+    quantize,
+    to_fp8,
+)
+from tokenmill.kernels.fp8_matmul.scales import WeightScales, decode_weight_reference
+from tokenmill.kernels.launch import cdiv, hardware
+from tokenmill.kernels.linear import Route, choose_route, linear, linear_swiglu
 from tokenmill.quant.formats.base import NumberFormat, stack_rows
 
 
@@ -21,6 +29,7 @@ class Fp8Weight(NumberFormat):
     scales: Tensor  # float32 [row blocks, column blocks]; the last of each may be partial
     block: tuple[int, int]  # the rows and columns that share a scale: (1, inputs) is per row
     input_format: Fp8Input | None = None  # None: inputs stay unquantized
+    dtype: torch.dtype = torch.bfloat16  # the model's, once prepared
 
     @classmethod
     def quantize(
@@ -46,13 +55,12 @@ class Fp8Weight(NumberFormat):
         return self.input_format
 
     def describe(self) -> str:
-        return "FP8"
+        return (
+            f"FP8 {self._describe_scales()}, {self._describe_inputs()}, {self._describe_routes()}"
+        )
 
     def decode(self) -> Tensor:
-        scales = self._scales_by(1, self.block[1])
-        if scales.shape[1] > 1:
-            scales = scales.repeat_interleave(self.block[1], dim=1)[:, : self.shape[1]]
-        return self.values.float().mul_(scales)
+        return decode_weight_reference(self.values, self._weight_scales)
 
     def shard(self, rows: slice, columns: slice) -> Self:
         """A cut inside a block makes the blocks smaller, and repeats their scales."""
@@ -89,29 +97,61 @@ class Fp8Weight(NumberFormat):
         )
 
     def prepare(self, dtype: torch.dtype, *, activations: bool) -> Self:
-        fits_tensor_cores = all(size % 16 == 0 for size in self.shape)
         by_rows = self.scales.shape[1] == 1 and len(self.scales) > 1
         block = (1, self.block[1]) if by_rows else self.block
         return type(self)(
             self.values.contiguous(),
             self._scales_by(*block).contiguous(),
             block,
-            self.input_format if activations and fits_tensor_cores else None,
+            self.input_format if activations and self._gains_from_fp8_inputs() else None,
+            dtype,
         )
 
     def multiply(self, x: Activation, bias: Tensor | None) -> Tensor:
-        x = quantize(x, self.input_format)
-        if self.scales.shape[1] > 1:
-            return super().multiply(x, bias)
-        return linear(x, self.values, self.scales[:, 0], bias)
+        return linear(quantize(x, self.input_format), self.values, self._weight_scales, bias)
 
     def multiply_swiglu(
         self, x: Activation, bias: Tensor | None, wanted: Fp8Input | None
     ) -> Activation:
-        if self.scales.shape[1] > 1:
-            return super().multiply_swiglu(x, bias, wanted)
         x = quantize(x, self.input_format)
-        return linear_swiglu(x, self.values, self.scales[:, 0], bias, wanted)
+        return linear_swiglu(x, self.values, self._weight_scales, bias, wanted)
+
+    @property
+    def _weight_scales(self) -> WeightScales:
+        return WeightScales(self.scales, self.block)
+
+    def _gains_from_fp8_inputs(self) -> bool:
+        group = group_within(self.input_format, self.shape[1])
+        return (
+            hardware(self.values.device).has_fp8
+            and all(size % 16 == 0 for size in self.shape)
+            and (group is None or group.bit_count() == 1)
+        )
+
+    def _describe_scales(self) -> str:
+        if self.scales.shape[1] > 1:
+            return f"in blocks of {self.block[0]}x{self.block[1]}"
+        return "per tensor" if len(self.scales) == 1 else "per row"
+
+    def _describe_inputs(self) -> str:
+        if self.input_format is None:
+            return "activations not quantized"
+        if self.input_format.scale is not None:
+            return "static FP8 activations"
+        group = self.input_format.group
+        return f"FP8 activations per group of {group}" if group else "FP8 activations per token"
+
+    def _describe_routes(self) -> str:
+        most_tokens = {
+            choose_route(n, self.values, self._weight_scales, self.input_format, self.dtype): n
+            for n in (2**power for power in range(16))
+        }
+        *bounded, last = most_tokens
+        if last is Route.REFERENCE:
+            return "decoded by PyTorch at each use"
+        steps = [f"{route.value} up to {most_tokens[route]} tokens" for route in bounded]
+        routes = ", then ".join([*steps, last.value])
+        return routes if hardware(self.values.device).has_fp8 else f"decoded from bytes: {routes}"
 
     def _scales_by(self, rows: int, columns: int) -> Tensor:
         """The scales of smaller blocks that divide the present ones."""
