@@ -84,6 +84,4 @@ def _encode(x: Block) -> Block:
 def saturate_to_fp8(x: Block, scale: Block, out_ptr: Pointer) -> Block:
     """Float32 over its scale, as E4M3 or as bytes, whichever `out_ptr` points to."""
     x = tl.clamp(x * (1.0 / scale), -448.0, 448.0)
-    if out_ptr.dtype.element_ty == tl.uint8:
-        return _encode(x)
-    return x.to(tl.float8e4nv)
+    return _encode(x) if out_ptr.dtype.element_ty == tl.uint8 else x.to(tl.float8e4nv)
