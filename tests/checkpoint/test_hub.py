@@ -46,6 +46,9 @@ def test_a_cached_model_is_found_offline(offline_cache):
 @pytest.mark.parametrize("shards", [["model.safetensors"], ["a.safetensors", "b.safetensors"]])
 def test_only_the_needed_files_are_downloaded(tmp_path, monkeypatch, shards):
     small = {"config.json": "{}", "chat_template.jinja": ""}
+    small |= dict.fromkeys(
+        ["hf_quant_config.json", "quantize_config.json", "quant_config.json"], ""
+    )
     if len(shards) > 1:
         index = {"weight_map": {shard: shard for shard in shards}}
         small["model.safetensors.index.json"] = json.dumps(index)

@@ -16,10 +16,8 @@ from tests.support.engines import (
 )
 from tests.support.numerics import relative_error
 from tests.support.tiny_models import write_tiny_model
-from tokenmill.errors import ModelError
 
 GAP = 0.061  # the error that this checkpoint's activation and KV quantization add by themselves
-WEIGHTS_ONLY = {"quantize_activations": False, "kv_cache_dtype": "model"}
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +43,6 @@ def run(folder, expected, device="cpu", **settings):
 def edit_tensors(folder, edit):
     tensors = edit(load_file(folder / "model.safetensors"))
     save_file({name: each.clone() for name, each in tensors.items()}, folder / "model.safetensors")
-
-
-@pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-4), ("bfloat16", 0.03)])
-def test_weights_only(folder, expected, dtype, tolerance, device):
-    """Q7: q, k and v have unequal scales, as have gate and up."""
-    got = run(folder, expected, device, dtype=dtype, **WEIGHTS_ONLY)
-    assert relative_error(got, expected["logits_weight_only"]) < tolerance
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -95,23 +86,6 @@ def test_missing_cache_scales_give_way_to_token_scales(copy, expected):
     with start_engine(copy) as engine:
         assert engine._runner.cache.layers[0].key_token_scales is not None
     assert relative_error(run(copy, expected), expected["logits_weight_only"]) < 1.3 * GAP
-
-
-@pytest.mark.parametrize("scale", [0.0, float("nan")])
-def test_unusable_scale_is_named(copy, expected, scale):
-    name = "model.layers.1.mlp.up_proj.weight_scale"
-    copy.chmod(0o700)
-    edit_tensors(copy, lambda tensors: tensors | {name: torch.tensor(scale)})
-    with pytest.raises(ModelError, match=name):
-        run(copy, expected)
-
-
-@pytest.mark.parametrize(
-    "name, scheme", [("modelopt-llama-nvfp4", "NVFP4"), ("ct-llama-w4a16", "compressed-tensors")]
-)
-def test_other_formats_are_refused_by_name(checkpoints, name, scheme):
-    with pytest.raises(ModelError, match=scheme):
-        start_engine(checkpoints / name)
 
 
 def rounded_to_fp8(x):

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
+from tests.support.checkpoints import change_config, change_tensors
 from tests.support.engines import (
     assert_greedy_by_reference,
     generate,
@@ -23,19 +23,6 @@ UP = "model.layers.1.mlp.up_proj.weight"
 @pytest.fixture
 def folder(tmp_path):
     return write_tiny_model(tmp_path / "model")
-
-
-def change_tensors(folder, changes):
-    tensors = load_file(folder / "model.safetensors") | changes
-    kept = {name: each.clone() for name, each in tensors.items() if each is not None}
-    save_file(kept, folder / "model.safetensors", metadata={"format": "pt"})
-
-
-def change_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(
-        json.dumps({k: v for k, v in config.items() if v is not None})
-    )
 
 
 def check(folder, reference):

@@ -5,11 +5,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tokenmill.checkpoint.reader import PLAIN_FLOATS, CheckpointReader
+from tokenmill.checkpoint.reader import PLAIN_FLOATS, CheckpointReader, WeightReader
 from tokenmill.errors import ModelError
 
-_WEIGHT_ROLES = ("weight_packed", "qweight")
-_SCALE_ROLES = ("weight_scale", "weight_scale_inv", "scales")
+_QUANTIZED_ROLES = ("weight_packed", "qweight", "weight_scale", "weight_scale_inv", "scales")
+
+
+def find_quantized_tensor(reader: WeightReader, module: str) -> str | None:
+    """The name of a tensor which shows that a module is stored quantized."""
+    if not isinstance(reader, CheckpointReader):
+        return None
+    weight = f"{module}.weight"
+    if reader.has(weight, expected=False) and reader.stored_dtype(weight) not in PLAIN_FLOATS:
+        return weight
+    names = (f"{module}.{role}" for role in _QUANTIZED_ROLES)
+    return next((name for name in names if reader.has(name, expected=False)), None)
 
 
 @dataclass(frozen=True)
@@ -20,12 +30,6 @@ class StoredModule:
     name: str
     outputs: int
     inputs: int
-
-    @property
-    def is_quantized(self) -> bool:
-        if any(map(self.has, _WEIGHT_ROLES + _SCALE_ROLES)):
-            return True
-        return self.has("weight") and self.dtype("weight") not in PLAIN_FLOATS
 
     def has(self, role: str) -> bool:
         return self.reader.has(f"{self.name}.{role}", expected=False)

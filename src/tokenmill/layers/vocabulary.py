@@ -3,11 +3,11 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tokenmill.checkpoint.module import find_quantized_tensor
 from tokenmill.kernels.linear import pack_weight
 from tokenmill.layers.linear import Linear
 from tokenmill.layers.weights import Weights
 from tokenmill.quant.formats.plain import PlainWeight
-from tokenmill.quant.loading import is_stored_quantized
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -25,7 +25,7 @@ def load_vocabulary(
     weights: Weights, vocab_size: int, hidden_size: int, *, tied: bool
 ) -> tuple[Embedding, Linear]:
     """As in transformers, a tied weight may have either name, and two unequal ones both count."""
-    if not tied or is_stored_quantized(weights.reader, weights.name("lm_head")):
+    if not tied or find_quantized_tensor(weights.reader, weights.name("lm_head")):
         embedding = weights.read(_EMBEDDING, vocab_size, hidden_size)
         return Embedding(embedding), Linear.load(weights, hidden_size, {"lm_head": vocab_size})
     names = [n for n in (_EMBEDDING, _HEAD) if weights.reader.has(weights.name(n), expected=False)]

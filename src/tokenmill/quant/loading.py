@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenmill.checkpoint.module import StoredModule
+from tokenmill.checkpoint.module import StoredModule, find_quantized_tensor
 from tokenmill.checkpoint.reader import CheckpointReader, WeightReader
 from tokenmill.errors import ModelError
 from tokenmill.kernels.fp4 import BLOCK
@@ -18,16 +18,37 @@ from tokenmill.quant.formats.fp8 import Fp8Weight
 from tokenmill.quant.formats.nvfp4 import Nvfp4Weight
 from tokenmill.quant.formats.plain import PlainWeight
 from tokenmill.quant.formats.separate import SeparateWeights
+from tokenmill.quant.formats.smoothed import SmoothedWeight
 from tokenmill.quant.modules import OUTPUT_LAYER
 from tokenmill.quant.schemes.base import Scheme
 
 Parts = Mapping[str, int]  # module name -> outputs, in the order in which they are stacked
+_SMOOTHING = "pre_quant_scale"  # ModelOpt leaves it on layers where no norm could absorb it
 
 
 @dataclass(frozen=True)
 class LoadedWeight:
     weight: LinearWeight
     remark: str | None = None  # for the log: why it is not in the format that one would expect
+
+
+@dataclass(frozen=True)
+class _Part:
+    weight: NumberFormat
+    smoothing: Tensor | None = None  # on the host: what multiplies each input first
+
+    def fuses_with(self, other: "_Part") -> bool:
+        if self.smoothing is None or other.smoothing is None:
+            takes_same_input = self.smoothing is other.smoothing
+        else:
+            takes_same_input = self.smoothing.equal(other.smoothing)
+        return takes_same_input and self.weight.fuses_with(other.weight)
+
+    def prepare(self, reader: WeightReader, activations: bool) -> LinearWeight:
+        weight = self.weight.prepare(reader.dtype, activations=activations)
+        if self.smoothing is None:
+            return weight
+        return SmoothedWeight(weight, self.smoothing.to(reader.device, reader.dtype, copy=True))
 
 
 def load_linear_weight(
@@ -38,20 +59,13 @@ def load_linear_weight(
     if any(schemes.values()):
         read = [_read(reader, schemes[name], name, parts[name], inputs) for name in parts]
     else:
-        plain = _read_plain(reader, parts, inputs)
         # Logits decide the token, so the output layer keeps its precision.
         wanted = None if any(name in OUTPUT_LAYER for name in parts) else quantization.on_load
         if wanted == "nvfp4" and inputs % BLOCK:
             wanted, remark = None, f"NVFP4 needs a multiple of {BLOCK} inputs, not {inputs}"
-        read = [_quantize(plain, wanted)]
-    weights = tuple(
-        each.prepare(reader.dtype, activations=quantization.activations) for each in _fuse(read)
-    )
+        read = [_Part(_quantize(_read_plain(reader, parts, inputs), wanted))]
+    weights = tuple(part.prepare(reader, quantization.activations) for part in _fuse(read))
     return LoadedWeight(weights[0] if len(weights) == 1 else SeparateWeights(weights), remark)
-
-
-def is_stored_quantized(reader: WeightReader, module: str) -> bool:
-    return isinstance(reader, CheckpointReader) and StoredModule(reader, module, 0, 0).is_quantized
 
 
 def _settle(reader: WeightReader, quantization: Quantization, module: str) -> Scheme | None:
@@ -61,34 +75,38 @@ def _settle(reader: WeightReader, quantization: Quantization, module: str) -> Sc
     """
     if not isinstance(reader, CheckpointReader):
         return quantization.scheme_of(module)
-    stored = StoredModule(reader, module, 0, 0)
-    if not stored.is_quantized:
-        return None if stored.has("weight") else quantization.scheme_of(module)
+    if (tensor := find_quantized_tensor(reader, module)) is None:
+        is_plain = reader.has(f"{module}.weight", expected=False)
+        return None if is_plain else quantization.scheme_of(module)  # which names what is missing
     if scheme := quantization.scheme_unless_excluded(module):
         return scheme
-    role = stored.first_of(("weight_packed", "qweight", "weight", "weight_scale", "scales"))
     raise ModelError(
-        f"tensor {module}.{role} is stored as {stored.dtype(role)} and belongs to a quantized "
+        f"tensor {tensor} is stored as {reader.stored_dtype(tensor)} and belongs to a quantized "
         "layer, but no quantization config says how to read it"
     )
 
 
 def _disagreement(quantization: Quantization, schemes: Mapping[str, Scheme | None]) -> str | None:
     for module, scheme in schemes.items():
-        if scheme != quantization.scheme_of(module):
-            return f"as stored, though the config {'excludes' if scheme else 'does not exclude'} it"
+        if scheme != (implied := quantization.scheme_of(module)):
+            expected = implied.format if implied else "no quantization"
+            return f"as stored, though the config implies {expected}"
     return None
 
 
 def _read(
     reader: WeightReader, scheme: Scheme | None, module: str, outputs: int, inputs: int
-) -> NumberFormat:
+) -> _Part:
     if scheme is None:
-        return PlainWeight(_read_plain(reader, {module: outputs}, inputs))
+        return _Part(PlainWeight(_read_plain(reader, {module: outputs}, inputs)))
     scheme.check_shape(module, inputs)
-    if isinstance(reader, CheckpointReader):
-        return _copy_to(reader.device, scheme.read(StoredModule(reader, module, outputs, inputs)))
-    return scheme.imitate(_read_plain(reader, {module: outputs}, inputs))
+    if not isinstance(reader, CheckpointReader):
+        return _Part(scheme.imitate(_read_plain(reader, {module: outputs}, inputs)))
+    stored = StoredModule(reader, module, outputs, inputs)
+    smoothing = None
+    if stored.has(_SMOOTHING):
+        smoothing = stored.scales(_SMOOTHING, inputs, 1)[:, 0].float()
+    return _Part(_copy_to(reader.device, scheme.read(stored)), smoothing)
 
 
 def _read_plain(reader: WeightReader, parts: Parts, inputs: int) -> Tensor:
@@ -116,12 +134,12 @@ def _copy_to(device: torch.device, weight: Any) -> NumberFormat:
     return copied
 
 
-def _fuse(parts: list[NumberFormat]) -> list[NumberFormat]:
+def _fuse(parts: list[_Part]) -> list[_Part]:
     """Join each run of neighbours that allow it."""
-    runs: list[list[NumberFormat]] = []
+    runs: list[list[_Part]] = []
     for part in parts:
         if runs and runs[-1][0].fuses_with(part):
             runs[-1].append(part)
         else:
             runs.append([part])
-    return [run[0].fuse(run) for run in runs]
+    return [replace(run[0], weight=run[0].weight.fuse([p.weight for p in run])) for run in runs]

@@ -8,7 +8,7 @@ from typing import Self
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 # transformers renames modules as it loads and saves, so a config and its tensors can disagree.
 _SAME_PREFIXES = (
-    ("model.language_model.", "language_model.model.", "model."),
+    ("model.language_model.layers.", "language_model.model.layers.", "model.layers."),
     ("language_model.lm_head", "lm_head"),
     *(
         (f"model.{part}", part)

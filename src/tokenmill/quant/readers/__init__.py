@@ -16,7 +16,7 @@ from tokenmill.quant.readers.awq import read_awq
 from tokenmill.quant.readers.compressed_tensors import read_compressed_tensors
 from tokenmill.quant.readers.fp8 import read_fp8
 from tokenmill.quant.readers.gptq import read_gptq
-from tokenmill.quant.readers.modelopt import read_modelopt
+from tokenmill.quant.readers.modelopt import LAYERS_FILE, lacks_its_layers, read_modelopt
 from tokenmill.quant.readers.section import Section
 
 logger = logging.getLogger(__name__)
@@ -79,13 +79,15 @@ def _read_checkpoint(folder: Path, embedded: Mapping[str, Any] | None) -> Quanti
     for name, producer in _OWN_FILES.items():
         if (method is None or method == producer == "modelopt") and (folder / name).is_file():
             own = Section(read_json(folder / name), name)
+            if lacks_its_layers(own) and (folder / LAYERS_FILE).is_file():
+                own = Section(read_json(folder / LAYERS_FILE), LAYERS_FILE)
             return _READERS[_method_of(own) if "quant_method" in own else producer](own)
     return _READERS[_method_of(config)](config) if config else Quantization()
 
 
 def _method_of(config: Section) -> str:
     if "quant_method" not in config:
-        if "quant_algo" in config:  # ModelOpt 0.31
+        if "quant_algo" in config or config.is_null("quant_algo"):  # ModelOpt 0.31
             return "modelopt"
         if "config_groups" in config or "quantization_config" in config:
             return "compressed-tensors"

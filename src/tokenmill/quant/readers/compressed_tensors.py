@@ -26,7 +26,8 @@ _REGEX, _EVERY_LINEAR = "re:", "Linear"
 
 def read_compressed_tensors(config: Section) -> Quantization:
     # llm-compressor once noted the sparsity of every model, and stored it dense all the same.
-    config.section("sparsity_config").choice("format", ["dense"], _dense_if_empty(config))
+    if sparsity := config.section("sparsity_config"):
+        sparsity.choice("format", ["dense"])
     config.refuse("moe_sparsity_config", "weights must be dense")
     config.refuse("transform_config", "weights and activations are not rotated")
     if "quantization_config" in config:  # the first releases nest it
@@ -43,10 +44,6 @@ def read_compressed_tensors(config: Section) -> Quantization:
     if is_calibrated:
         _strategy(cache, "tensor", "attn_head")
     return Quantization(rules, excluded, kv_cache="fp8", stored_kv_scales=is_calibrated)
-
-
-def _dense_if_empty(config: Section) -> str | None:
-    return None if config.get("sparsity_config") else "dense"
 
 
 def _rules(groups: Section) -> tuple[Rule, ...]:

@@ -34,6 +34,10 @@ class Section:
     def get(self, key: str) -> Any:
         return self._fields.get(key)
 
+    def is_null(self, key: str) -> bool:
+        """For the few keys whose null is not the same as leaving them out."""
+        return self._fields.get(key, ...) is None
+
     def first_of(self, *keys: str) -> str:
         """The spelling of a key that this config uses."""
         return next((key for key in keys if key in self), keys[0])

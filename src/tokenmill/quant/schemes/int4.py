@@ -1,6 +1,6 @@
-"""INT4 layers. Every producer packs eight codes into an int32, and each in its own way."""
+"""INT4 layers. Every producer packs the codes in its own way."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -33,12 +33,12 @@ class Int4Scheme(Scheme):
     def imitate(self, plain: Tensor) -> Int4Weight:
         inputs = plain.shape[1]
         group = self._group_of(inputs)
+        weight = Int4Weight.quantize(plain, group, symmetric=self.symmetric)
         if not self.reordered or group == inputs:
-            return Int4Weight.quantize(plain, group, symmetric=self.symmetric)
+            return weight
         # One order for each width: layers that share their input also share its order.
         order = torch.randperm(inputs, generator=torch.Generator().manual_seed(0))
-        made = Int4Weight.quantize(plain, group, symmetric=self.symmetric)
-        return Int4Weight(made.codes, made.scales, made.zeros, group, order.to(plain.device))
+        return replace(weight, order=order.to(plain.device))
 
     def _group_of(self, inputs: int) -> int:
         return min(self.group or inputs, inputs)
@@ -98,7 +98,7 @@ class PackedInt4Scheme(Int4Scheme):
         if self.symmetric:
             module.pass_over_zeros(role)
             return None
-        if module.dtype(role) == torch.int8:  # before release 0.9.4 they were not packed
+        if module.dtype(role) == torch.int8:  # older releases do not pack them
             signed = module.tensor(role, (module.outputs, groups), torch.int8)
             if signed.amin() < -MIDDLE or signed.amax() >= MIDDLE:
                 raise module.fault(role, "holds a zero point that does not fit 4 bits")
@@ -149,6 +149,18 @@ class GptqScheme(Int4Scheme):
         )
 
 
+@dataclass(frozen=True)
+class SignedInt4Scheme(Int4Scheme):
+    """ModelOpt: codes in two's complement, a byte for each two outputs."""
+
+    def read(self, module: StoredModule) -> Int4Weight:
+        outputs, inputs = module.outputs, module.inputs
+        pairs = module.tensor("weight", (cdiv(outputs, 2), inputs), torch.uint8)
+        codes = unpack_nibbles(pairs.to(module.reader.device).T).T[:outputs] ^ MIDDLE
+        scales = module.scales("weight_scale", outputs, self._groups_in(module))
+        return self._weight(module, pack_nibbles(codes), scales, None)
+
+
 def _bytes_of(words: Tensor) -> Tensor:
     return words.flatten().view(torch.uint8).view(len(words), -1)
 
@@ -160,4 +172,4 @@ def _unpack(words: Tensor) -> Tensor:
 
 def _unpack_awq(words: Tensor) -> Tensor:
     """Int32 [rows, n] -> uint8 [8 n, rows]."""
-    return _unpack(words).unflatten(1, (-1, _WORD))[..., _AWQ_PLACES].flatten(1).T
+    return _unpack(words).view(len(words), -1, _WORD)[..., _AWQ_PLACES].flatten(1).T
