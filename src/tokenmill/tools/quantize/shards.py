@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -23,7 +24,6 @@ def write_shards(folder: Path, groups: Iterable[Tensors]) -> None:
         _save(shard, folder / str(len(names)))
         names.append(list(shard))
         total_size += sum(tensor.nbytes for tensor in shard.values())
-        shard.clear()
     if len(names) == 1:
         (folder / "0").rename(folder / SINGLE_FILE)
         return
@@ -37,16 +37,32 @@ def write_shards(folder: Path, groups: Iterable[Tensors]) -> None:
 
 
 def _gather(groups: Iterable[Tensors]) -> Iterator[Tensors]:
+    """Each shard lies in the same buffer, and so lasts until the next is asked for.
+
+    Left among the temporaries of quantizing, its tensors would pin several times their size.
+    """
+    buffer = torch.empty(SHARD_BYTES, dtype=torch.uint8)
     shard: Tensors = {}
-    size = 0
+    used = 0
     for group in groups:
-        added = sum(tensor.nbytes for tensor in group.values())
-        if shard and size + added > SHARD_BYTES:
+        size = sum(map(_room_for, group.values()))
+        if size > SHARD_BYTES:
+            yield group
+            continue
+        if used + size > SHARD_BYTES:
             yield shard
-            shard, size = {}, 0
-        shard |= group
-        size += added
-    yield shard
+            shard, used = {}, 0
+        for name, tensor in group.items():
+            place = buffer[used : used + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            shard[name] = place.copy_(tensor)
+            used += _room_for(tensor)
+    if shard:
+        yield shard
+
+
+def _room_for(tensor: Tensor) -> int:
+    """Whole words, so that a tensor of any type can follow."""
+    return tensor.nbytes + -tensor.nbytes % 8
 
 
 def _save(tensors: Tensors, path: Path) -> None:
