@@ -37,6 +37,12 @@ from tokenmill.llm import LLM
 SHAPES = Path(__file__).parent / "shapes"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READY = "ready"  # the row that times a model's start
+# Each row's `quantization_config`, as published checkpoints of its kind have it.
+OTHER_FORMATS = {
+    "fp8-block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_scheme": "FP8"},
+    "int4": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True},
+}
 
 
 @dataclass(frozen=True)
@@ -70,8 +76,13 @@ def gpu_table(shapes: Path) -> Table:
     bf16, fp8 = str(shapes / "llama-3.1-8b"), str(shapes / "llama-3.1-8b-fp8")
     short = [(128, 128)]
     alone = Workload("batch-1", 3 * short, concurrency=1)
+    prefill = Workload("prefill", 10 * [(2048, 2)], concurrency=1)
+    crowd = Workload("64-at-once", 128 * short, concurrency=64)
+    many = Workload("1000-requests", 1000 * short)
     fp8_workloads = [
         alone,
+        crowd,
+        prefill,
         Workload("4000-requests", 4000 * short),
         Workload("long-output", 1000 * [(1000, 1000)], on_request=True),
         Workload("long-input", 500 * [(2048, 128)], on_request=True),
@@ -79,8 +90,18 @@ def gpu_table(shapes: Path) -> Table:
     baseline_workloads = [replace(alone, lengths=short), Workload("batch-512", 512 * short)]
     return Table(
         engines=[
-            Model("bf16", bf16, dummy, [alone, Workload("1000-requests", 1000 * short)], True),
+            Model("bf16", bf16, dummy, [alone, crowd, prefill, many], True),
             Model("fp8", fp8, dummy, fp8_workloads, True),
+            *(
+                Model(
+                    name,
+                    bf16,
+                    dummy | {"hf_overrides": {"quantization_config": config}},
+                    [alone, crowd, prefill, many],
+                    time_start=True,
+                )
+                for name, config in OTHER_FORMATS.items()
+            ),
         ],
         baseline=Model("transformers", bf16, dummy | {"dtype": "bfloat16"}, baseline_workloads),
     )

@@ -53,7 +53,7 @@ def test_the_gpu_table_runs_on_tiny_shapes_and_carries_on_past_a_failure(tmp_pat
     for path in shapes.glob("*/config.json"):
         path.write_text(json.dumps(json.loads(path.read_text()) | TINY))
     (shapes / "llama-3.1-8b-fp8" / "hf_quant_config.json").write_text("{")
-    rows = ["bf16/*", "fp8/batch-1", "transformers/*"]
+    rows = ["bf16/*", "fp8/batch-1", "[ni]*4/batch-1", "*block/batch-1", "transformers/*"]
     flags = ["--table", "gpu", "--shapes", shapes, "--max-requests", "2"]
 
     result = subprocess.run(
@@ -68,9 +68,14 @@ def test_the_gpu_table_runs_on_tiny_shapes_and_carries_on_past_a_failure(tmp_pat
         ("ceilings", False),
         ("bf16/ready, empty cache", False),
         ("bf16/batch-1", False),
+        ("bf16/64-at-once", False),
+        ("bf16/prefill", False),
         ("bf16/1000-requests", False),
         ("bf16/ready, full cache", False),
         ("fp8/batch-1", True),
+        ("fp8-block/batch-1", False),
+        ("nvfp4/batch-1", False),
+        ("int4/batch-1", False),
         ("transformers/batch-1", False),
         ("transformers/batch-512", False),
     ], result.stderr

@@ -19,7 +19,7 @@ try:
 except ImportError:  # Triton has no wheels beyond Linux; the references run without it
     triton = tl = gdc_launch_dependents = gdc_wait = None
 
-__all__ = ["tl"]  # for the kernels, which must import without Triton too
+__all__ = ["tl", "triton"]  # for the kernels, which must import without Triton too
 
 if TYPE_CHECKING or tl is None:
     Pointer: TypeAlias = Any  # a tensor argument, as a kernel sees it

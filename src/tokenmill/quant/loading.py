@@ -20,6 +20,7 @@ from tokenmill.quant.formats.plain import PlainWeight
 from tokenmill.quant.formats.separate import SeparateWeights
 from tokenmill.quant.formats.smoothed import SmoothedWeight
 from tokenmill.quant.modules import OUTPUT_LAYER
+from tokenmill.quant.placement import made_compactly
 from tokenmill.quant.schemes.base import Scheme
 
 Parts = Mapping[str, int]  # module name -> outputs, in the order in which they are stacked
@@ -56,16 +57,23 @@ def load_linear_weight(
 ) -> LoadedWeight:
     schemes = {name: _settle(reader, quantization, name) for name in parts}
     remark = _disagreement(quantization, schemes)
-    if any(schemes.values()):
-        read = [_read(reader, schemes[name], name, parts[name], inputs) for name in parts]
-    else:
-        # Logits decide the token, so the output layer keeps its precision.
-        wanted = None if any(name in OUTPUT_LAYER for name in parts) else quantization.on_load
-        if wanted == "nvfp4" and inputs % BLOCK:
-            wanted, remark = None, f"NVFP4 needs a multiple of {BLOCK} inputs, not {inputs}"
-        read = [_Part(_quantize(_read_plain(reader, parts, inputs), wanted))]
-    weights = tuple(part.prepare(reader, quantization.activations) for part in _fuse(read))
-    return LoadedWeight(weights[0] if len(weights) == 1 else SeparateWeights(weights), remark)
+    is_stored_quantized = any(schemes.values())
+    # Logits decide the token, so the output layer keeps its precision.
+    wanted = None if any(name in OUTPUT_LAYER for name in parts) else quantization.on_load
+    if wanted == "nvfp4" and inputs % BLOCK:
+        wanted, remark = None, f"NVFP4 needs a multiple of {BLOCK} inputs, not {inputs}"
+
+    def load() -> LinearWeight:
+        if is_stored_quantized:
+            read = [_read(reader, schemes[name], name, parts[name], inputs) for name in parts]
+        else:
+            read = [_Part(_quantize(_read_plain(reader, parts, inputs), wanted))]
+        weights = tuple(part.prepare(reader, quantization.activations) for part in _fuse(read))
+        return weights[0] if len(weights) == 1 else SeparateWeights(weights)
+
+    # Plain weights are read straight into place.
+    weight = made_compactly(reader.device, load) if is_stored_quantized or wanted else load()
+    return LoadedWeight(weight, remark)
 
 
 def _settle(reader: WeightReader, quantization: Quantization, module: str) -> Scheme | None:

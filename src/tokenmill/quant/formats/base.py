@@ -1,7 +1,8 @@
 """What a linear layer asks of its weight, and what loading asks of a number format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import is_dataclass
 from typing import Self
 
 import torch
@@ -44,8 +45,7 @@ class LinearWeight(ABC):
 
     @property
     def nbytes(self) -> int:
-        tensors = [each for each in vars(self).values() if isinstance(each, Tensor)]
-        return sum(each.numel() * each.itemsize for each in tensors)
+        return sum(each.numel() * each.itemsize for each in tensors_in(self))
 
 
 class NumberFormat(LinearWeight):
@@ -79,6 +79,15 @@ class NumberFormat(LinearWeight):
         """On the decoded weight: the specification of the kernels, and the CPU's path."""
         out = F.linear(x.float(), self.decode(), None if bias is None else bias.float())
         return out.to(x.dtype)
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """At any depth of dataclasses and tuples."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple) or is_dataclass(value):
+        for each in value if isinstance(value, tuple) else vars(value).values():
+            yield from tensors_in(each)
 
 
 def check_cut(columns: slice, inputs: int, unit: int) -> None:

@@ -10,11 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenmill.errors import ModelError
+from tokenmill.kernels.four_bit.tiles import tile_int4
 from tokenmill.kernels.fp4 import pack_nibbles, unpack_nibbles
+from tokenmill.kernels.launch import uses_triton
 from tokenmill.quant.formats.base import LinearWeight, NumberFormat, check_cut, stack_rows
+from tokenmill.quant.formats.tiled import TiledFourBit
 
 MIDDLE = 8  # the zero point of symmetric weights
-GROUP_UNIT = 32  # a thread decodes this many columns under one scale
+GROUP_UNIT = 32  # the smallest group that producers write
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Int4Weight(NumberFormat):
         return "int4"
 
     def describe(self) -> str:
-        return f"{self._title}, decoded by PyTorch at each use"
+        return f"{self._title}, inputs unquantized; decoded by PyTorch at each use"
 
     @property
     def _title(self) -> str:
@@ -99,7 +102,10 @@ class Int4Weight(NumberFormat):
         return replace(parts[0], codes=stack_rows(codes), scales=stack_rows(scales), zeros=zeros)
 
     def prepare(self, dtype: torch.dtype, *, activations: bool) -> LinearWeight:
-        return self
+        if not uses_triton(self.codes):
+            return self
+        tiles = tile_int4(self.codes, self.scales, self.zeros, self.group, dtype)
+        return TiledFourBit(tiles, self._title, dtype, self.order)
 
     def _explicit_zeros(self) -> Tensor:
         if self.zeros is not None:

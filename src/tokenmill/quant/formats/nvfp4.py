@@ -7,8 +7,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from tokenmill.kernels.four_bit.tiles import tile_nvfp4
 from tokenmill.kernels.fp4 import BLOCK, decode_fp4, global_scale, quantize_fp4_reference
+from tokenmill.kernels.launch import uses_triton
 from tokenmill.quant.formats.base import LinearWeight, NumberFormat, check_cut, stack_rows
+from tokenmill.quant.formats.nvfp4_native import native_nvfp4
+from tokenmill.quant.formats.tiled import TiledFourBit
+
+_QUANTIZED_AT_ONCE = 1 << 24  # weights; rounding takes several float32 copies of them
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,11 @@ class Nvfp4Weight(NumberFormat):
     def quantize(cls, plain: Tensor, scale: Tensor | None = None) -> Self:
         """`scale` is a global scale that the weight shares with others."""
         scale = global_scale(plain) if scale is None else scale
-        return cls(*quantize_fp4_reference(plain, scale), scale.expand(len(plain)).contiguous())
+        rows = max(1, _QUANTIZED_AT_ONCE // plain.shape[1])
+        codes, block_scales = zip(
+            *(quantize_fp4_reference(part, scale) for part in plain.split(rows)), strict=True
+        )
+        return cls(stack_rows(codes), stack_rows(block_scales), scale.repeat(len(plain)))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -33,7 +43,7 @@ class Nvfp4Weight(NumberFormat):
         return "nvfp4"
 
     def describe(self) -> str:
-        return "NVFP4, decoded by PyTorch at each use"
+        return "NVFP4, inputs unquantized; decoded by PyTorch at each use"
 
     def decode(self) -> Tensor:
         return decode_fp4(self.codes, self.block_scales, self.row_scales[:, None])
@@ -59,4 +69,9 @@ class Nvfp4Weight(NumberFormat):
         )
 
     def prepare(self, dtype: torch.dtype, *, activations: bool) -> LinearWeight:
-        return self
+        if not uses_triton(self.codes):
+            return self
+        if activations and self.input_scale is not None and (native := native_nvfp4(self, dtype)):
+            return native
+        tiles = tile_nvfp4(self.codes, self.block_scales, self.row_scales, dtype)
+        return TiledFourBit(tiles, "NVFP4", dtype)

@@ -23,10 +23,6 @@ class SeparateWeights(LinearWeight):
     def format(self) -> str:
         return "+".join(sorted({part.format for part in self.parts}))
 
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.parts)
-
     def describe(self) -> str:
         return "in parts: " + " | ".join(part.describe() for part in self.parts)
 

@@ -21,10 +21,6 @@ class SmoothedWeight(LinearWeight):
     def format(self) -> str:
         return self.inner.format
 
-    @property
-    def nbytes(self) -> int:
-        return self.inner.nbytes + self.factors.nbytes
-
     def describe(self) -> str:
         return f"{self.inner.describe()}, on a rescaled input"
 

@@ -1,0 +1,61 @@
+"""From a tile of sums to a layer's output."""
+
+from __future__ import annotations
+
+from tokenmill.kernels.fp8 import store_scaled
+from tokenmill.kernels.launch import Block, Pointer, kernel, tl
+from tokenmill.kernels.swiglu import gated
+
+
+@kernel()
+def own_row_tiles(
+    index: Block, COUNT: tl.constexpr, OUTPUTS: tl.constexpr, SWIGLU: tl.constexpr
+) -> Block:
+    """Those of the COUNT that `program_id(0)` multiplies. Past the end they repeat the last."""
+    tile = tl.program_id(0) * COUNT + index
+    if SWIGLU:  # gate and up tiles alternate, so that one program holds both
+        return tl.minimum(tile // 2, OUTPUTS // 32 - 1) + tile % 2 * (OUTPUTS // 32)
+    return tl.minimum(tile, (OUTPUTS - 1) // 16)
+
+
+@kernel()
+def load_row_terms(
+    row_scales_ptr: Pointer,
+    bias_ptr: Pointer,
+    COUNT: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    SWIGLU: tl.constexpr,
+) -> Block:
+    """The factor and the bias of each of the program's rows."""
+    index = tl.arange(0, 16 * COUNT)
+    rows = own_row_tiles(index // 16, COUNT, OUTPUTS, SWIGLU) * 16 + index % 16
+    factor, bias = tl.full(index.shape, 1.0, tl.float32), tl.zeros(index.shape, tl.float32)
+    if row_scales_ptr is not None:
+        factor = tl.load(row_scales_ptr + rows, mask=rows < OUTPUTS)
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + rows, mask=rows < OUTPUTS).to(tl.float32)
+    return factor, bias
+
+
+@kernel()
+def store_outputs(
+    total: Block,
+    row_terms: Block,
+    out_ptr: Pointer,
+    out_scale_ptr: Pointer,
+    token: Block,
+    tokens: Block,
+    OUTPUTS: tl.constexpr,
+    SWIGLU: tl.constexpr,
+) -> None:
+    """`total` is [the program's rows, tokens]."""
+    factor, bias = row_terms
+    out = total * factor[:, None] + bias[:, None]
+    if SWIGLU:
+        PAIRS: tl.constexpr = total.shape[0] // 32
+        gate, up = out.reshape(PAIRS, 2, 16, total.shape[1]).permute(0, 2, 3, 1).split()
+        out = gated(gate, up).reshape(16 * PAIRS, total.shape[1])
+    width: tl.constexpr = OUTPUTS // 2 if SWIGLU else OUTPUTS
+    cols = tl.program_id(0) * out.shape[0] + tl.arange(0, out.shape[0])
+    inside = (cols < width)[:, None] & (token < tokens)[None, :]
+    store_scaled(out_ptr + token[None, :] * width + cols[:, None], out, inside, out_scale_ptr)
