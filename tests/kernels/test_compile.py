@@ -17,7 +17,14 @@ from tokenmill.kernels.small_matmul import choose_tiles, max_tokens
 pytest.importorskip("triton")
 from tests.support.kernel_compile import CARDS
 
-FP8_ONLY = {"_quantize_kernel"}
+# The kernels that only some cards launch.
+ONLY_ON = {
+    "_quantize_kernel": {89, 90, 100},
+    "_tiled_blocks_kernel": {89, 90, 100},
+    "_cuda_core_matmul_kernel": {89},
+    "_fp4_matmul_kernel": {100},
+    "_fp4_quantize_kernel": {100},
+}
 
 
 def defined_kernels():
@@ -39,7 +46,7 @@ def test_kernels_compile_and_fit(capability):
     assert finished.returncode == 0, finished.stderr[-4000:]
     compiled = json.loads(finished.stdout)
 
-    expected = defined_kernels() - (FP8_ONLY if capability < 89 else set())
+    expected = {name for name in defined_kernels() if capability in ONLY_ON.get(name, CARDS)}
     assert {name for name, _ in compiled} == expected
     assert [each for each in compiled if each[1] > CARDS[capability].shared_memory] == []
 

@@ -6,17 +6,21 @@ name and shared memory as JSON.
 
 import json
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
 
 import torch
 from transformers import AutoConfig
 
 from tests.support.kernel_compile import compiling_for
 from tokenmill.checkpoint.reader import RandomReader
+from tokenmill.config.settings import Settings
 from tokenmill.kernels.bandwidth import BLOCK_SIZE, block_sums
 from tokenmill.layers.weights import Weights
 from tokenmill.models.factory import FAMILIES
-from tokenmill.quant.description import Quantization
+from tokenmill.quant.formats import nvfp4_native
+from tokenmill.quant.readers import read_quantization
 from tokenmill.runner.kv_cache import CacheLayout
 from tokenmill.runner.runner import Capacity, Runner
 
@@ -29,32 +33,93 @@ SHAPE = {
     "num_key_value_heads": 2,
     "head_dim": 128,
 }
-STATIC = Quantization(stored="fp8", kv_cache="fp8", stored_kv_scales=True)
-DYNAMIC = Quantization(on_load="fp8", kv_cache="fp8")
 WINDOWED = {"use_sliding_window": True, "max_window_layers": 0, "attention_bias": True}
-# family, config, dtype, quantization, tokens in a step
+
+
+def compressed_tensors(packing, weights, inputs=None, kv_cache=None):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": packing,
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head"],
+        "kv_cache_scheme": kv_cache,
+    }
+
+
+def numbers(kind, bits, strategy, **more):
+    common = {"symmetric": True, "dynamic": False}
+    return common | {"type": kind, "num_bits": bits, "strategy": strategy} | more
+
+
+STATIC = compressed_tensors("float-quantized", *[numbers("float", 8, "tensor")] * 3)
+BLOCKS = compressed_tensors(
+    "float-quantized",
+    numbers("float", 8, "block", block_structure=[128, 128]),
+    numbers("float", 8, "group", group_size=128, dynamic=True),
+)
+NVFP4 = compressed_tensors(
+    "nvfp4-pack-quantized",
+    numbers("float", 4, "tensor_group", group_size=16),
+    numbers("float", 4, "tensor_group", group_size=16, dynamic="local"),
+)
+INT4 = compressed_tensors("pack-quantized", numbers("int", 4, "group", group_size=128))
+
+
+@dataclass
+class Engine:
+    tokens: int  # in its largest step
+    quantization_config: dict | None = None
+    settings: dict = field(default_factory=dict)
+    config: dict = field(default_factory=dict)
+    family: str = "llama"
+    dtype: torch.dtype = torch.bfloat16
+    layer_tokens: tuple[int, ...] = ()  # larger batches for one layer alone, which is quicker
+
+    def warm_up(self):
+        config = AutoConfig.for_model(self.family, **SHAPE | self.config)
+        no_files = Path(__file__).parent
+        quantization = read_quantization(
+            no_files, self.quantization_config, Settings(**self.settings)
+        )
+        reader = RandomReader(torch.device("cpu"), self.dtype, seed=0)
+        model = FAMILIES[self.family](config, Weights(reader, quantization))
+        capacity = Capacity(self.tokens, self.tokens, max_model_len=64, num_pages=1)
+        Runner(model, CacheLayout(model.cache_specs, 32), capacity, config.vocab_size).warm_up()
+        layer = model.get_submodule("layers.0.mlp.down_proj")
+        for tokens in self.layer_tokens:
+            layer(torch.zeros(tokens, config.intermediate_size, dtype=self.dtype))
+
+
 ENGINES = [
-    ("llama", {}, torch.bfloat16, Quantization(), 512),
-    ("llama", {}, torch.bfloat16, STATIC, 2048),
-    ("qwen3", WINDOWED | {"head_dim": 64}, torch.float16, DYNAMIC, 16),
-    ("llama", {"head_dim": 256}, torch.bfloat16, replace(STATIC, activations=False), 16),
-    ("llama", {"head_dim": 80}, torch.float32, Quantization(), 16),
+    Engine(512),
+    Engine(2048, STATIC),
+    Engine(
+        16,
+        settings={"quantization": "fp8", "kv_cache_dtype": "fp8"},
+        config=WINDOWED | {"head_dim": 64},
+        family="qwen3",
+        dtype=torch.float16,
+    ),
+    Engine(16, STATIC, {"quantize_activations": False}, {"head_dim": 256}),
+    Engine(16, config={"head_dim": 80}, dtype=torch.float32),
+    Engine(1, BLOCKS, layer_tokens=(16, 128, 256)),
+    Engine(1, NVFP4, layer_tokens=(64, 4096)),
+    Engine(1, INT4, layer_tokens=(64, 4096)),
 ]
 
 
-def warm_up(family, overrides, dtype, quantization, tokens):
-    config = AutoConfig.for_model(family, **SHAPE | overrides)
-    reader = RandomReader(torch.device("cpu"), dtype, seed=0)
-    model = FAMILIES[family](config, Weights(reader, quantization))
-    capacity = Capacity(tokens, tokens, max_model_len=64, num_pages=1)
-    Runner(model, CacheLayout(model.cache_specs, 32), capacity, config.vocab_size).warm_up()
+def skipped_matmul(x, weight, bias=None):
+    return x.new_zeros(len(x), len(weight))
 
 
 if __name__ == "__main__":
-    capability = int(sys.argv[1])
-    with compiling_for(capability) as compiled:
+    torch.nn.functional.linear = skipped_matmul  # slow on a CPU, and its results are not used
+    # The FP4 kernel's trial needs results, and here no kernel runs.
+    trusting = mock.patch.object(nvfp4_native, "_is_trusted", return_value=True)
+    with trusting, compiling_for(int(sys.argv[1])) as compiled:
         block_sums(torch.empty(1, BLOCK_SIZE))
         for engine in ENGINES:
-            if capability >= 89 or not engine[3].uses_fp8:
-                warm_up(*engine)
+            engine.warm_up()
     print(json.dumps([(each.name, each.metadata.shared) for each in compiled]))
