@@ -33,9 +33,10 @@ def choose_tiles(query: Tensor, kv: PagedKV) -> Tiles:
     tokens, is_fp8 = len(query), kv.keys.itemsize == 1
     if tokens <= (4 if is_fp8 else 256):  # several warps share an item, for latency
         return Tiles(keys=64, stages=3, warps=4)
-    # A lone warp never waits at a barrier. FP8 tiles are small, and want a second one in flight
-    # unless the batch is so large that its contexts must be short.
-    return Tiles(keys=32, stages=5 if is_fp8 and tokens <= 1024 else 3, warps=1)
+    # A lone warp never waits at a barrier. FP8 tiles are small, and want a second one in flight.
+    if is_fp8:
+        return Tiles(keys=32, stages=5, warps=1, registers=224)
+    return Tiles(keys=32, stages=3, warps=1)
 
 
 @kernel()

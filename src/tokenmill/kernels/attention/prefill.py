@@ -29,7 +29,7 @@ from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
 def choose_tiles(query: Tensor, kv: PagedKV) -> Tiles:
     if query.itemsize == 4 or kv.head_size > 128:
         return Tiles(keys=32, stages=1, warps=4)
-    return Tiles(keys=32, stages=5, warps=4)
+    return Tiles(keys=64, stages=2, warps=4)
 
 
 @kernel("table_stride")

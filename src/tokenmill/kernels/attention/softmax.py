@@ -20,6 +20,7 @@ class Tiles:
     keys: int
     stages: int
     warps: int
+    registers: int | None = None  # a limit for each thread, so that more programs fit at once
 
 
 def shared_arguments(
@@ -43,6 +44,7 @@ def shared_arguments(
         "WINDOW": kv.window or 0,
         "BLOCK_N": tiles.keys,
         "BLOCK_D": max(16, next_power_of_2(kv.head_size)),
+        "maxnreg": tiles.registers,
         "num_stages": tiles.stages,
         "num_warps": tiles.warps,
     }
@@ -122,9 +124,10 @@ def attend_range(
             # 448 times a scale is its token's largest value, which float16 holds well.
             peaks = 448.0 * tl.load(value_token_scales_ptr + slots, mask=live, other=0.0)
             weights *= tl.minimum(peaks, 65504.0)[None, :]
-        total = tl.dot(
-            weights.to(query.dtype), values, total * fade[:, None], input_precision="ieee"
-        )
+        # Tensor cores truncate as they add, so a sum kept in them would drift low, by 8e-4 over
+        # 131,072 keys. Triton would fold a plain + back into the dot.
+        product = tl.dot(weights.to(query.dtype), values, input_precision="ieee")
+        total = tl.fma(total, fade[:, None], product)
     return total, largest, denominator
 
 

@@ -39,7 +39,7 @@ class AttentionPlanner:
     ) -> None:
         group = heads // kv_heads
         roomy = dtype.itemsize == 2 and head_size <= 128
-        self.tile_rows = max(128 if roomy else 32, next_power_of_2(group))
+        self.tile_rows = max(64 if roomy else 32, next_power_of_2(group))
         self.tile_tokens = self.tile_rows // group
         self.extra_items = cdiv(PROGRAMS_PER_PROCESSOR * hardware(device).processors, kv_heads)
         split_items = 2 * self.extra_items  # a split decode has at most twice its extra items
