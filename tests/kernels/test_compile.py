@@ -47,8 +47,10 @@ def test_kernels_compile_and_fit(capability):
     compiled = json.loads(finished.stdout)
 
     expected = {name for name in defined_kernels() if capability in ONLY_ON.get(name, CARDS)}
-    assert {name for name, _ in compiled} == expected
+    assert {name for name, *_ in compiled} == expected
     assert [each for each in compiled if each[1] > CARDS[capability].shared_memory] == []
+    # Its last sum takes a few. Far more mean that this Triton lays the dot out in another way.
+    assert max(each[2] for each in compiled if each[0] == "_four_bit_few_tokens_kernel") < 40
 
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=map(str, CARDS))

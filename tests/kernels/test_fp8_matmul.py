@@ -142,11 +142,12 @@ def test_a_padding_token_of_nan_spoils_no_other(capability, tokens, kernel_devic
         (90, BLOCKS, Fp8Input(), [Route.SMALL_BLOCKS, Route.SMALL_BLOCKS, Route.TILED_BLOCKS]),
     ],
 )
-def test_routes_change_after_8_and_128_tokens(capability, block, input_format, routes):
+def test_routes_change_only_after_powers_of_two(capability, block, input_format, routes):
     _, weight, scales, _ = operands(block, PLAIN, 1, 256, 256, torch.float16, "cpu")
     with posing_as(capability), forcing_triton(True):
         got = [choose_route(n, weight, scales, input_format, torch.float16) for n in range(1, 257)]
-    assert got == [routes[0]] * 8 + [routes[1]] * 120 + [routes[2]] * 128
+    few = 16 if input_format else 128
+    assert got == [routes[0]] * 8 + [routes[1]] * (few - 8) + [routes[2]] * (256 - few)
 
 
 @pytest.mark.gpu
@@ -156,7 +157,7 @@ def test_routes_change_after_8_and_128_tokens(capability, block, input_format, r
 @pytest.mark.parametrize("outputs, inputs", [(28672, 4096), (4096, 14336)])
 def test_real_shapes_on_both_sides_of_each_handover(outputs, inputs, capability, input_format):
     torch.manual_seed(0)
-    for tokens in (1, 8, 9, 128, 129, 1000):
+    for tokens in (1, 8, 9, 16, 17, 64, 65, 128, 129, 1000):
         arguments = operands(BLOCKS, input_format, tokens, outputs, inputs, torch.bfloat16, "cuda")
         with posing_as(capability):
             got = linear(*arguments)

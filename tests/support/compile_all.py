@@ -1,7 +1,7 @@
 """`python -m tests.support.compile_all 90`: compile what engines launch on such a GPU.
 
 Real runners warm up on the CPU with their kernels diverted to the compiler. Prints each kernel's
-name and shared memory as JSON.
+name, shared memory and shuffles between threads as JSON.
 """
 
 import json
@@ -122,4 +122,4 @@ if __name__ == "__main__":
         block_sums(torch.empty(1, BLOCK_SIZE))
         for engine in ENGINES:
             engine.warm_up()
-    print(json.dumps([(each.name, each.metadata.shared) for each in compiled]))
+    print(json.dumps([(k.name, k.metadata.shared, k.asm["ptx"].count("shfl.")) for k in compiled]))

@@ -31,7 +31,7 @@ def locate(model: str, *, revision: str | None, weights: bool) -> Path:
         raise ModelError(f"model {model!r} is not a folder")
 
     # Subfolders hold copies in other formats (original/, onnx/), often as large as the model.
-    folder = _download(model, revision, _SMALL_FILES, skip=["*/*"], quiet=True)
+    folder = download_files(model, revision, _SMALL_FILES, skip=["*/*"], quiet=True)
     if weights:
         _download_weights(model, folder)
     return folder
@@ -50,12 +50,12 @@ def _download_weights(model: str, folder: Path) -> None:
     if all((folder / name).is_file() for name in shards or [SINGLE_FILE]):
         return
     if shards:
-        _download(model, commit, shards, skip=[], quiet=False)
+        download_files(model, commit, shards, skip=[], quiet=False)
     else:
-        _download(model, commit, ["*.safetensors"], skip=["*/*", *NOT_WEIGHTS], quiet=False)
+        download_files(model, commit, ["*.safetensors"], skip=["*/*", *NOT_WEIGHTS], quiet=False)
 
 
-def _download(
+def download_files(
     model: str, revision: str | None, patterns: list[str], *, skip: list[str], quiet: bool
 ) -> Path:
     try:

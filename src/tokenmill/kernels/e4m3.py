@@ -33,11 +33,10 @@ _FOUR_TO_FLOAT16 = _four_codes_to("f16x2", shift=7, factor=0x5C00)  # 2**8
 _FOUR_TO_BFLOAT16 = _four_codes_to("bf16x2", shift=4, factor=0x7B80)  # 2**120
 
 
-def kernel_view(tensor: Tensor) -> Tensor:
-    """The tensor as this card's kernels can take it."""
-    if tensor.dtype == torch.float8_e4m3fn and not hardware(tensor.device).has_fp8:
-        return tensor.view(torch.uint8)
-    return tensor
+def kernel_view(tensor: Tensor, widened_to: torch.dtype | None = None) -> Tensor:
+    """The tensor as this card's kernels take it best. No card converts to bfloat16 quickly."""
+    as_bytes = widened_to == torch.bfloat16 or not hardware(tensor.device).has_fp8
+    return tensor.view(torch.uint8) if as_bytes and tensor.dtype == torch.float8_e4m3fn else tensor
 
 
 @kernel()

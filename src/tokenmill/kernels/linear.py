@@ -19,8 +19,7 @@ from tokenmill.kernels.fp8 import (
     quantize,
     values_of,
 )
-from tokenmill.kernels.fp8_matmul import cuda_cores, many_tokens
-from tokenmill.kernels.fp8_matmul.few_tokens import few_token_matmul
+from tokenmill.kernels.fp8_matmul import cuda_cores, few_tokens, many_tokens
 from tokenmill.kernels.fp8_matmul.scales import (
     SHORTEST_RUN,
     WeightScales,
@@ -64,6 +63,10 @@ def choose_route(
     run = scales.run_length(group)
     if run and run < SHORTEST_RUN:
         return Route.SCRATCH
+    if run and input_format and tokens > few_tokens.MAX_FP8_TOKENS:
+        has_blocks = many_tokens.library_has_blocks(weight, scales, group, dtype)
+        is_faster = tokens > many_tokens.MAX_TOKENS_BEFORE_LIBRARY
+        return Route.LIBRARY_BLOCKS if has_blocks and is_faster else Route.TILED_BLOCKS
     if is_few:
         suits_cuda_cores = input_format and tokens <= cuda_cores.MAX_TOKENS
         if suits_cuda_cores and hardware(weight.device).capability in cuda_cores.CAPABILITIES:
@@ -71,9 +74,6 @@ def choose_route(
         return Route.SMALL_BLOCKS if run else Route.SMALL
     if input_format is None:
         return Route.SCRATCH
-    if run:
-        has_blocks = many_tokens.library_has_blocks(weight, scales, group, dtype)
-        return Route.LIBRARY_BLOCKS if has_blocks else Route.TILED_BLOCKS
     return Route.LIBRARY if weight.is_cuda and dtype != torch.float32 else Route.SCRATCH
 
 
@@ -147,7 +147,8 @@ def _small_linear(
     if scales is None or route is Route.SMALL:
         row_scales = None if scales is None else scales.by_row(len(weight))
         return small.small_matmul(x, weight, row_scales, bias, swiglu=gate, wanted=wanted)
-    matmul = cuda_cores.cuda_core_matmul if route is Route.CUDA_CORES else few_token_matmul
+    on_cuda_cores = route is Route.CUDA_CORES
+    matmul = cuda_cores.cuda_core_matmul if on_cuda_cores else few_tokens.few_token_matmul
     return matmul(x, weight, scales, bias, swiglu=gate, wanted=wanted)
 
 

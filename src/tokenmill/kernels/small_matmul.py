@@ -38,7 +38,10 @@ class Tiles:
 
 def choose_tiles(tokens: int, weight: Tensor, input_bytes: int, card: Hardware) -> Tiles:
     block_tokens = max(16, next_power_of_2(tokens))
-    if cdiv(len(weight), 64) <= card.processors:
+    is_narrow, widens = cdiv(len(weight), 64) <= card.processors, weight.itemsize < input_bytes
+    if is_narrow and widens and block_tokens == 16:
+        outputs, row_bytes, stages = 32, 512, 5  # decoding is too much work for half the processors
+    elif is_narrow:
         # A narrow layer leaves processors idle, so each busy one keeps many loads in flight.
         outputs, row_bytes, stages = (64, 512, 5) if block_tokens == 16 else (64, 256, 6)
     elif block_tokens <= 32:
@@ -46,7 +49,7 @@ def choose_tiles(tokens: int, weight: Tensor, input_bytes: int, card: Hardware) 
     else:
         outputs, row_bytes, stages = 128, 128, 4
     # Weights that must be widened first take room for one more tile.
-    spare = outputs if weight.itemsize < input_bytes else 0
+    spare = outputs if widens else 0
     rows = outputs * weight.itemsize // input_bytes + block_tokens
     while (stages * rows + spare) * row_bytes > card.shared_memory:
         if stages > 4:
@@ -129,7 +132,7 @@ def small_matmul(
         _small_matmul_kernel,
         (cdiv(outputs, tiles.outputs),),
         values,
-        kernel_view(weight),
+        kernel_view(weight, values.dtype),
         weight_scale,
         INPUTS=inputs,
         PER_ROW=int(weight_scale is not None and len(weight_scale) > 1),

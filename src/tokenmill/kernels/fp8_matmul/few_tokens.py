@@ -34,6 +34,8 @@ from tokenmill.kernels.launch import (
     tl,
 )
 
+MAX_FP8_TOKENS = 16  # with more, no columns are spare, and the tiled kernel is faster
+
 
 @dataclass(frozen=True)
 class Tiles:
@@ -46,7 +48,8 @@ class Tiles:
 
 def choose_tiles(tokens: int, outputs: int, run: int, input_bytes: int, card: Hardware) -> Tiles:
     # As in `small_matmul`, the few programs of a narrow layer keep many loads in flight.
-    depth, in_flight = (512, 2560) if cdiv(outputs, 64) <= card.processors else (256, 1024)
+    is_narrow = cdiv(outputs, 64) <= card.processors
+    depth, in_flight = (256 * input_bytes, 2048) if is_narrow else (256, 1024)
     block_tokens = next_power_of_2(tokens)
     runs = max(1, min(depth // run // input_bytes, 32 // block_tokens))
     while True:
@@ -149,7 +152,7 @@ def few_token_matmul(
         _few_token_blocks_kernel,
         (cdiv(outputs, tiles.outputs),),
         values,
-        kernel_view(weight),
+        kernel_view(weight, values.dtype),
         INPUTS=inputs,
         WIDEN=needs_widening(x),
         BLOCK_M=tiles.tokens,

@@ -23,6 +23,7 @@ from tokenmill.kernels.launch import (
     tl,
 )
 
+MAX_TOKENS_BEFORE_LIBRARY = 64
 _CUDA_VERSION = tuple(int(part) for part in (torch.version.cuda or "0").split("."))
 
 
@@ -65,8 +66,12 @@ class Tiles:
 
 def choose_tiles(tokens: int, outputs: int, card: Hardware) -> Tiles:
     """Small enough that programs share a processor: one scales its sums while another adds."""
-    fills_card = cdiv(next_power_of_2(tokens), 64) * cdiv(outputs, 128) >= card.processors
-    return Tiles(64, 128, stages=3, warps=4) if fills_card else Tiles(64, 64, stages=5, warps=4)
+    bands = cdiv(next_power_of_2(tokens), 64)
+    if bands * cdiv(outputs, 32) <= card.processors:
+        return Tiles(64, 32, stages=8, warps=4)
+    if bands == 1 or bands * cdiv(outputs, 128) < card.processors:
+        return Tiles(64, 64, stages=5, warps=4)
+    return Tiles(64, 128, stages=3, warps=4)
 
 
 @kernel("tokens")

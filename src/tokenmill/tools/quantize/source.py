@@ -5,7 +5,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from tokenmill.checkpoint.config import load_config
-from tokenmill.checkpoint.hub import _download, locate
+from tokenmill.checkpoint.hub import download_files, locate
 from tokenmill.checkpoint.json_files import read_json
 from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError
@@ -46,7 +46,7 @@ class Source:
         commit = self.folder.name
         locate(self._model, revision=commit, weights=True)
         try:
-            _download(self._model, commit, [*_PAPERS, _TEMPLATES], skip=[], quiet=True)
+            download_files(self._model, commit, [*_PAPERS, _TEMPLATES], skip=[], quiet=True)
         except ModelError as error:
             logger.warning("the model's licence and card may be left out: %s", error)
 
