@@ -3,11 +3,14 @@ import logging
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from tests.support.engines import drain, generate, random_prompts, start_engine, submit
 from tests.support.tiny_models import TINY, write_tiny_model
 from tokenmill.config.settings import Settings, resolve_settings
 from tokenmill.errors import SettingsError
+from tokenmill.models.cost import ModelCost
+from tokenmill.models.factory import NativeFactory
 from tokenmill.runner import memory
 from tokenmill.runner.memory import GIB, Needs, cache_budget
 from tokenmill.runner.runner import LOGIT_ROWS
@@ -98,7 +101,7 @@ def start_wide(folder, **settings):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("quantization", [None, "fp8"])
+@pytest.mark.parametrize("quantization", [None, "fp8", "nvfp4"])
 def test_worst_steps_stay_inside_the_budget(wide_model, quantization, caplog, record_property):
     """S6 and S8: full steps of many sizes, with every sampling feature at once."""
     caplog.set_level(logging.INFO, "tokenmill")
@@ -141,3 +144,17 @@ def test_start_survives_memory_taken_meanwhile(wide_model, monkeypatch):
         assert len(generate(engine, random_prompts([10]), 2)[0].tokens) == 2
         assert engine.info.memory_budget_bytes < real()[1]
     assert len(totals) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", ["fp8", "nvfp4"])
+def test_repacking_leaves_no_holes_among_the_weights(tmp_path, quantization):
+    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 4}
+    config = AutoConfig.for_model("llama", vocab_size=256, num_key_value_heads=8, **shape)
+    settings = Settings(load_format="dummy", quantization=quantization)
+    held, used = memory.held_bytes(), torch.cuda.memory_allocated()
+
+    model = NativeFactory(tmp_path, config, settings).build(torch.device("cuda"), torch.bfloat16)
+
+    unused = (memory.held_bytes() - held) - (torch.cuda.memory_allocated() - used)
+    assert unused < 0.1 * ModelCost.of(model).weight_bytes
