@@ -52,7 +52,7 @@ class Int4Weight(NumberFormat):
         return "int4"
 
     def describe(self) -> str:
-        return f"{self._title}, inputs unquantized; decoded by PyTorch at each use"
+        return f"{self._title}, activations not quantized, decoded by PyTorch at each use"
 
     @property
     def _title(self) -> str:

@@ -43,7 +43,7 @@ class Nvfp4Weight(NumberFormat):
         return "nvfp4"
 
     def describe(self) -> str:
-        return "NVFP4, inputs unquantized; decoded by PyTorch at each use"
+        return "NVFP4, activations not quantized, decoded by PyTorch at each use"
 
     def decode(self) -> Tensor:
         return decode_fp4(self.codes, self.block_scales, self.row_scales[:, None])

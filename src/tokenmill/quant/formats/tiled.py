@@ -30,7 +30,7 @@ class TiledFourBit(LinearWeight):
         path = "decoded for cuBLAS"
         if self.dtype != torch.float32:
             path = f"decoded in our matmul up to {many_tokens.MAX_TOKENS} tokens, then for cuBLAS"
-        return f"{self.title}, inputs unquantized; {path}"
+        return f"{self.title}, activations not quantized, {path}"
 
     def multiply(self, x: Activation, bias: Tensor | None) -> Tensor:
         return four_bit_linear(self._arrange(x), self.tiles, bias)
