@@ -1,7 +1,7 @@
 """`python -m tests.support.compile_all 90`: compile what engines launch on such a GPU.
 
-Real runners warm up on the CPU with their kernels diverted to the compiler. Prints each kernel's
-name, shared memory and shuffles between threads as JSON.
+Real runners warm up on the CPU, for their smallest and largest step, with their kernels diverted to
+the compiler. Prints each kernel's name, shared memory and shuffles between threads as JSON.
 """
 
 import json
@@ -21,6 +21,7 @@ from tokenmill.layers.weights import Weights
 from tokenmill.models.factory import FAMILIES
 from tokenmill.quant.formats import nvfp4_native
 from tokenmill.quant.readers import read_quantization
+from tokenmill.runner import runner
 from tokenmill.runner.kv_cache import CacheLayout
 from tokenmill.runner.runner import Capacity, Runner
 
@@ -75,7 +76,8 @@ class Engine:
     config: dict = field(default_factory=dict)
     family: str = "llama"
     dtype: torch.dtype = torch.bfloat16
-    layer_tokens: tuple[int, ...] = ()  # larger batches for one layer alone, which is quicker
+    narrow_tokens: tuple[int, ...] = ()  # further batches for one layer alone, which is quicker
+    wide_tokens: tuple[int, ...] = ()
 
     def warm_up(self):
         config = AutoConfig.for_model(self.family, **SHAPE | self.config)
@@ -87,26 +89,28 @@ class Engine:
         model = FAMILIES[self.family](config, Weights(reader, quantization))
         capacity = Capacity(self.tokens, self.tokens, max_model_len=64, num_pages=1)
         Runner(model, CacheLayout(model.cache_specs, 32), capacity, config.vocab_size).warm_up()
-        layer = model.get_submodule("layers.0.mlp.down_proj")
-        for tokens in self.layer_tokens:
-            layer(torch.zeros(tokens, config.intermediate_size, dtype=self.dtype))
+        mlp = model.get_submodule("layers.0.mlp")
+        for tokens in self.narrow_tokens:
+            mlp.down_proj(torch.zeros(tokens, config.intermediate_size, dtype=self.dtype))
+        for tokens in self.wide_tokens:
+            mlp.gate_up_proj(torch.zeros(tokens, config.hidden_size, dtype=self.dtype))
 
 
 ENGINES = [
-    Engine(512),
-    Engine(2048, STATIC),
+    Engine(512, narrow_tokens=(32,), wide_tokens=(32,)),
+    Engine(2048, STATIC, narrow_tokens=(8, 16, 128), wide_tokens=(32, 128)),
     Engine(
-        16,
+        1,
         settings={"quantization": "fp8", "kv_cache_dtype": "fp8"},
         config=WINDOWED | {"head_dim": 64},
         family="qwen3",
         dtype=torch.float16,
     ),
-    Engine(16, STATIC, {"quantize_activations": False}, {"head_dim": 256}),
-    Engine(16, config={"head_dim": 80}, dtype=torch.float32),
-    Engine(1, BLOCKS, layer_tokens=(16, 128, 256)),
-    Engine(1, NVFP4, layer_tokens=(64, 4096)),
-    Engine(1, INT4, layer_tokens=(64, 4096)),
+    Engine(1, STATIC, {"quantize_activations": False}, {"head_dim": 256}),
+    Engine(1, config={"head_dim": 80}, dtype=torch.float32),
+    Engine(1, BLOCKS, narrow_tokens=(16, 128, 256)),
+    Engine(1, NVFP4, narrow_tokens=(128, 512, 4096)),
+    Engine(1, INT4, narrow_tokens=(64, 4096)),
 ]
 
 
@@ -118,7 +122,8 @@ if __name__ == "__main__":
     torch.nn.functional.linear = skipped_matmul  # slow on a CPU, and its results are not used
     # The FP4 kernel's trial needs results, and here no kernel runs.
     trusting = mock.patch.object(nvfp4_native, "_is_trusted", return_value=True)
-    with trusting, compiling_for(int(sys.argv[1])) as compiled:
+    extremes = mock.patch.object(runner, "_doublings", lambda largest: [largest, 1])
+    with trusting, extremes, compiling_for(int(sys.argv[1])) as compiled:
         block_sums(torch.empty(1, BLOCK_SIZE))
         for engine in ENGINES:
             engine.warm_up()
