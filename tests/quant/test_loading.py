@@ -165,6 +165,39 @@ def test_fp8_blocks_may_be_partial_and_their_scales_powers_of_two(tmp_path, scal
     assert_matches(folder, reference, device)
 
 
+@pytest.mark.parametrize("algorithm", ["FP8_BLOCK_SCALES", "FP8_PB_WO"])
+def test_modelopt_takes_over_layers_in_block_fp8(checkpoints, copy, algorithm):
+    original, folder = checkpoints / "hf-qwen3-fp8-finegrained", copy("hf-qwen3-fp8-finegrained")
+    change_config(folder, quantization_config={"quant_method": "modelopt", "quant_algo": algorithm})
+    want = logits_of(original, quantize_activations=algorithm == "FP8_BLOCK_SCALES")
+    assert torch.equal(logits_of(folder), want)
+
+
+@pytest.mark.parametrize("nibble", [8, 0])
+def test_symmetric_gptq_is_centred_whatever_fills_its_zero_points(copy, nibble):
+    """Published files that claim version 1 hold the 8 of version 2, in place of 7."""
+    folder, changes = copy("autogptq-rows"), {}
+    for name, each in tensors_of(folder).items():
+        if name.endswith("qzeros"):
+            changes[name] = each.view(torch.uint8).fill_(0x11 * nibble).view(torch.int32)
+    change_tensors(folder, changes)
+    assert error_of(folder) < 1e-4
+
+
+def test_gptq_zero_points_that_vary_count_though_the_config_says_symmetric(copy):
+    folder = copy("gptqmodel-v1")
+    change_quantization(folder, sym=True)
+    assert error_of(folder) < 1e-4
+
+
+def test_the_gptq_version_may_be_in_quantize_config_alone(copy):
+    folder = copy("gptqmodel-v2")
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    (folder / "quantize_config.json").write_text(json.dumps(config))
+    change_quantization(folder, checkpoint_format=None)
+    assert error_of(folder) < 1e-4
+
+
 @pytest.mark.parametrize("activations", ["static", "dynamic"])
 def test_autofp8_holds_the_numbers_of_modelopt(checkpoints, copy, activations):
     original, folder = checkpoints / "modelopt-llama-fp8-kvfp8", copy("modelopt-llama-fp8-kvfp8")

@@ -171,8 +171,9 @@ def test_first_releases_of_awq_have_their_own_file_and_keys(read, tmp_path):
         {"quant_algo": None, "kv_cache_scheme": "FP8"},
         {"quant_method": "modelopt", "kv_cache_scheme": FLOAT8},
         compressed(kv_cache_scheme=FLOAT8),
-        compressed(
-            {"targets": ["LlamaAttention"], "input_activations": FLOAT8}, kv_cache_scheme=FLOAT8
+        *(
+            compressed({"targets": [target], "input_activations": FLOAT8}, kv_cache_scheme=FLOAT8)
+            for target in ("LlamaAttention", "re:.*self_attn$")
         ),
     ],
 )
@@ -228,6 +229,8 @@ def test_a_quantized_cache_alone_leaves_the_weights_to_the_settings(read, config
         (AWQ | {"zero_point": "yes"}, "zero_point in config.json must be true or false"),
         (GPTQ | {"bits": 8}, "bits in config.json is 8"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format in config.json is 'marlin'"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation in config.json is 'hadamard'"),
+        (GPTQ | {"meta": {"rotation": "random"}}, "meta.rotation in config.json is 'random'"),
         (GPTQ | {"is_marlin_format": True}, "is_marlin_format in config.json is True"),
         (GPTQ | {"dynamic": {"+:.*": {"bits": 8}}}, "dynamic.+:.*.bits in config.json is 8"),
         (GPTQ | {"dynamic": {"-:(": {}}}, "dynamic in config.json has the entry '-:('"),
@@ -237,6 +240,13 @@ def test_a_quantized_cache_alone_leaves_the_weights_to_the_settings(read, config
 def test_a_config_that_cannot_be_followed_is_refused_by_key(read, config, message):
     with pytest.raises(ModelError, match=re.escape(message)):
         read(config)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"kv_cache_quant_algo": "none"}, {"quant_method": "modelopt_fp8"}]
+)
+def test_other_spellings_of_modelopt(read, keys):
+    assert read(MODELOPT | keys) == read(MODELOPT)
 
 
 def test_quantizing_what_is_already_quantized(read):

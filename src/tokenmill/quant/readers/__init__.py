@@ -15,7 +15,7 @@ from tokenmill.quant.description import Quantization
 from tokenmill.quant.readers.awq import read_awq
 from tokenmill.quant.readers.compressed_tensors import read_compressed_tensors
 from tokenmill.quant.readers.fp8 import read_fp8
-from tokenmill.quant.readers.gptq import read_gptq
+from tokenmill.quant.readers.gptq import read_gptq, states_gptq_version
 from tokenmill.quant.readers.modelopt import LAYERS_FILE, lacks_its_layers, read_modelopt
 from tokenmill.quant.readers.section import Section
 
@@ -30,13 +30,14 @@ _READERS: Mapping[str, Callable[[Section], Quantization]] = {
     "gptq": read_gptq,
 }
 _OTHER_NAMES = {
+    "modelopt_fp8": "modelopt",
     "modelopt_fp4": "modelopt",
     "modelopt_mixed": "modelopt",
     "compressed_tensors": "compressed-tensors",
     "sparseml": "compressed-tensors",
 }
 # Older releases write only a file of their own, so that config.json looks unquantized.
-_OWN_FILES = {
+OWN_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
@@ -75,14 +76,22 @@ def read_quantization(
 def _read_checkpoint(folder: Path, embedded: Mapping[str, Any] | None) -> Quantization:
     config = Section(embedded or {}, "config.json", "quantization_config")
     method = _method_of(config) if "quant_method" in config else None
-    # ModelOpt's own file is the fuller of the two that it writes.
-    for name, producer in _OWN_FILES.items():
-        if (method is None or method == producer == "modelopt") and (folder / name).is_file():
-            own = Section(read_json(folder / name), name)
-            if lacks_its_layers(own) and (folder / LAYERS_FILE).is_file():
-                own = Section(read_json(folder / LAYERS_FILE), LAYERS_FILE)
+    for name, producer in OWN_FILES.items():
+        if method not in (None, producer) or not (folder / name).is_file():
+            continue
+        own = Section(read_json(folder / name), name)
+        if lacks_its_layers(own) and (folder / LAYERS_FILE).is_file():
+            own = Section(read_json(folder / LAYERS_FILE), LAYERS_FILE)
+        if method is None or _says_more(method, own, config):
             return _READERS[_method_of(own) if "quant_method" in own else producer](own)
     return _READERS[_method_of(config)](config) if config else Quantization()
+
+
+def _says_more(method: str, own: Section, embedded: Section) -> bool:
+    """ModelOpt's own file always does. GPTQ's may be alone in saying how zero points are stored."""
+    if method == "gptq":
+        return states_gptq_version(own) and not states_gptq_version(embedded)
+    return method == "modelopt"
 
 
 def _method_of(config: Section) -> str:

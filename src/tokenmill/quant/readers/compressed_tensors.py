@@ -1,5 +1,6 @@
 """compressed-tensors, which llm-compressor writes. Older releases leave many keys out."""
 
+import re
 from collections import defaultdict
 
 from tokenmill.kernels.fp4 import BLOCK
@@ -22,6 +23,7 @@ _FORMATS = (
     "dense",
 )
 _REGEX, _EVERY_LINEAR = "re:", "Linear"
+_ATTENTION = re.compile(r"(Attention|self_attn\$?)$")  # by class, by name or by regex
 
 
 def read_compressed_tensors(config: Section) -> Quantization:
@@ -58,7 +60,7 @@ def _rules(groups: Section) -> tuple[Rule, ...]:
         if not (targets := group.names("targets")):
             raise group.malformed("targets", "a list of module names")
         # Attention itself is computed on unquantized queries, whatever the checkpoint allows.
-        if "weights" in group or not all(each.endswith("Attention") for each in targets):
+        if "weights" in group or not all(map(_ATTENTION.search, targets)):
             schemes[name] = _scheme(group)
             owners |= dict.fromkeys(targets, name)
 

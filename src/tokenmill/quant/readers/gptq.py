@@ -1,6 +1,5 @@
 """AutoGPTQ, GPTQModel and optimum: config.json, or quantize_config.json."""
 
-import re
 from dataclasses import replace
 
 from tokenmill.quant.description import Quantization, Rule
@@ -9,15 +8,18 @@ from tokenmill.quant.readers.section import Section
 from tokenmill.quant.schemes.int4 import GptqScheme
 
 _SKIP, _OVERRIDE = "-:", "+:"  # how the regexes under `dynamic` begin; the second is optional
+_VERSION_KEYS = ("checkpoint_format", "format")
 
 
 def read_gptq(config: Section) -> Quantization:
     config.choice("bits", [4])
     config.refuse("is_marlin_format", "it packs weights in another order")
+    meta = config.section("meta")
+    for part in (config, meta):
+        part.refuse("rotation", "activations are not rotated")
     scheme = _overridden(GptqScheme(group=None, symmetric=True), config)
-    layout = config.first_of("checkpoint_format", "format")
-    if config.choice(layout, ["gptq", "gptq_v2"], "gptq") == "gptq":
-        by_gptqmodel = re.search("gptqmodel", str(config.section("meta").get("quantizer")))
+    if config.choice(config.first_of(*_VERSION_KEYS), ["gptq", "gptq_v2"], "gptq") == "gptq":
+        by_gptqmodel = "gptqmodel" in str(meta.get("quantizer"))
         scheme = replace(scheme, zeros_lowered="by word" if by_gptqmodel else "by nibble")
 
     excluded = Modules() if config.switch("lm_head", default=False) else OUTPUT_LAYER
@@ -29,6 +31,10 @@ def read_gptq(config: Section) -> Quantization:
         else:
             rules.append((modules, _overridden(scheme, dynamic.section(entry))))
     return Quantization((*rules, (EVERY_MODULE, scheme)), excluded)
+
+
+def states_gptq_version(config: Section) -> bool:
+    return any(key in config for key in _VERSION_KEYS)
 
 
 def _overridden(scheme: GptqScheme, config: Section) -> GptqScheme:

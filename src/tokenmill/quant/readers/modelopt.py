@@ -15,10 +15,13 @@ from tokenmill.quant.schemes.fp8 import PER_ROW, PER_TENSOR, Fp8Scheme
 from tokenmill.quant.schemes.int4 import SignedInt4Scheme
 
 _NVFP4 = Nvfp4Spelling("weight", "weight_scale_2", "input_scale", divides=False)
+# Layers taken over from a model that was published in block FP8 keep the second name.
+_BLOCK_SCALE_ROLES = ("weight_scale", "weight_scale_inv")
 _SCHEMES: dict[str, Scheme] = {
     "FP8": Fp8Scheme(PER_TENSOR, "static"),
     "FP8_PER_CHANNEL_PER_TOKEN": Fp8Scheme(PER_ROW, "token"),
-    "FP8_PB_WO": Fp8Scheme((128, 128), None),
+    "FP8_PB_WO": Fp8Scheme((128, 128), None, _BLOCK_SCALE_ROLES),
+    "FP8_BLOCK_SCALES": Fp8Scheme((128, 128), 128, _BLOCK_SCALE_ROLES),
     "NVFP4": Nvfp4Scheme(_NVFP4, activations=True),
     "NVFP4_AWQ": Nvfp4Scheme(_NVFP4, activations=True),
     "W4A16_NVFP4": Nvfp4Scheme(_NVFP4, activations=False),
@@ -84,9 +87,8 @@ def _has_fp8_cache(config: Section) -> bool:
     if isinstance(config.get(key), dict):
         config.section(key).choice("type", ["float"])
         config.section(key).choice("num_bits", [8])
-    elif key in config:
-        config.choice(key, ["FP8"])
-    return key in config
+        return True
+    return config.choice(key, ["FP8", "none"], "none") == "FP8"
 
 
 def _glob(entry: str) -> str | None:

@@ -136,17 +136,23 @@ class GptqScheme(Int4Scheme):
     def read(self, module: StoredModule) -> Int4Weight:
         outputs, inputs, groups = module.outputs, module.inputs, self._groups_in(module)
         words = module.tensor("qweight", (inputs // _WORD, outputs), torch.int32)
-        stored = module.tensor("qzeros", (groups, cdiv(outputs, _WORD)), torch.int32)
-        zeros = _unpack(stored + _ONES if self.zeros_lowered == "by word" else stored)
-        if self.zeros_lowered == "by nibble":
-            zeros = (zeros + 1) & 15
         return self._weight(
             module,
             _bytes_of(words.to(module.reader.device).T),
             module.scales("scales", groups, outputs).T,
-            zeros.T[:outputs],
+            self._read_zeros(module, groups),
             self._read_order(module, "g_idx"),
         )
+
+    def _read_zeros(self, module: StoredModule, groups: int) -> Tensor | None:
+        stored = module.tensor("qzeros", (groups, cdiv(module.outputs, _WORD)), torch.int32)
+        zeros = _unpack(stored + _ONES if self.zeros_lowered == "by word" else stored)
+        if self.zeros_lowered == "by nibble":
+            zeros = (zeros + 1) & 15
+        zeros = zeros.T[: module.outputs]
+        # Most loaders never read those of symmetric weights, so published files hold the other
+        # version's, or a filler. Zero points that vary are real, even where `sym` is set.
+        return None if self.symmetric and zeros.amin() == zeros.amax() else zeros
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from tokenmill.checkpoint.json_files import read_json
 from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError
 from tokenmill.models.factory import check_supported
+from tokenmill.quant.readers import OWN_FILES
 
 logger = logging.getLogger(__name__)
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
-_QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _TEMPLATES = "additional_chat_templates/*.jinja"
 _PAPERS = ["*.md", "LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "[Nn]otice*", "COPYING*", "USE_*"]
 _COMPANIONS = ["*.json", "*.jinja", "*.model", "*.model.v*", "*.tiktoken", "*.txt", "*.py"]
@@ -33,7 +33,7 @@ class Source:
         )
         self.config_json = read_json(folder / "config.json")
         signs = [f"{key} in config.json" for key in _QUANTIZATION_KEYS if self.config_json.get(key)]
-        signs += [name for name in _QUANTIZATION_FILES if (folder / name).exists()]
+        signs += [name for name in OWN_FILES if (folder / name).exists()]
         if signs:
             raise ModelError(
                 f"{model} is already quantized (it has {signs[0]}); start from the original model"
