@@ -218,6 +218,15 @@ def test_companions_are_carried_over_and_stale_weights_are_not(tokenmill, model,
     assert {path.lstat().st_mode for path in files} == {(tmp_path / "blob").stat().st_mode}
 
 
+def test_a_text_in_the_models_folder_is_not_carried_over(tokenmill, model, tmp_path, out):
+    folder = shutil.copytree(model, tmp_path / "model")
+    for name, content in zip(("calibration.txt", "quality.txt"), TEXTS, strict=True):
+        (folder / name).write_text(content)
+    texts = "--calibration", "model/calibration.txt", "--quality-text", "model/quality.txt"
+    assert tokenmill("quantize", folder, out, "--format", "nvfp4", *texts, *CPU).code == 0
+    assert {path.name for path in out.iterdir()} == {path.name for path in model.iterdir()}
+
+
 @pytest.mark.parametrize(
     "config, flags, message",
     [

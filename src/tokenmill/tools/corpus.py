@@ -39,6 +39,7 @@ class Sample:
 class Corpus:
     name: str
     documents: Sequence[Document]
+    path: Path | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -56,7 +57,7 @@ class Corpus:
             documents = [Document(str(path), text.strip())]
         if not (documents := [each for each in documents if each.content]):
             raise FileError(f"{path} holds no text")
-        return cls(str(path), documents)
+        return cls(str(path), documents, path)
 
     @classmethod
     def python_reference(cls, half: int) -> Self:

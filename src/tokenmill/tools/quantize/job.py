@@ -181,7 +181,11 @@ class QuantizeJob:
         )
         config = self._source.config_json | {"quantization_config": quantization}
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        texts = filter(None, (self._recipe.calibration, self._recipe.quality_text))
+        private = {text.path.resolve() for text in texts if text.path}
         for path in self._source.companions():
+            if path.resolve() in private:  # the checkpoint may well be published
+                continue
             copy = folder / path.relative_to(self._source.folder)
             copy.parent.mkdir(exist_ok=True)
             copy.write_bytes(read_bytes(path))
