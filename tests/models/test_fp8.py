@@ -78,13 +78,14 @@ def test_either_config_is_enough(folder, copy, expected, kept):
     assert torch.equal(run(copy, expected), run(folder, expected))
 
 
-def test_missing_cache_scales_give_way_to_token_scales(copy, expected):
+def test_missing_cache_scales_give_way_to_token_scales(copy, expected, caplog):
     copy.chmod(0o700)
     edit_tensors(
         copy, lambda all: {k: v for k, v in all.items() if k[-7:] not in ("k_scale", "v_scale")}
     )
     with start_engine(copy) as engine:
         assert engine._runner.cache.layers[0].key_token_scales is not None
+    assert "tensors such as k_scale are missing" in caplog.text
     assert relative_error(run(copy, expected), expected["logits_weight_only"]) < 1.3 * GAP
 
 

@@ -34,7 +34,6 @@ from tokenmill.errors import ModelError
 from tokenmill.kernels.fp8 import FP8
 from tokenmill.layers.linear import Linear
 from tokenmill.models.factory import NativeFactory
-from tokenmill.models.formats import describe_layers
 
 (PROMPT,) = random_prompts([24])
 ATTENTION, UP = "model.layers.0.self_attn", "model.layers.0.mlp.up_proj"
@@ -235,7 +234,7 @@ def test_a_plain_layer_that_the_config_does_not_exclude_is_plain_and_logged(copy
     plain = tensors[f"{module}.weight"].float() * tensors[f"{module}.weight_scale"]
     changes = {"weight": plain, "weight_scale": None, "input_scale": None}
     change_tensors(folder, {f"{module}.{role}": each for role, each in changes.items()})
-    with caplog.at_level(logging.INFO, "tokenmill"):
+    with caplog.at_level(logging.WARNING, "tokenmill"):
         assert error_of(folder, **WEIGHTS_ONLY) < 1e-4
 
     (line,) = [each for each in caplog.messages if each.startswith("self_attn.o_proj: ")]
@@ -251,10 +250,10 @@ def test_a_quantized_layer_that_the_config_excludes_is_read_as_quantized(copy):
     assert "implies no quantization" in build_model(folder).layers[0].mlp.down_proj.describe()
 
 
-def test_a_line_for_each_kind_of_layer(checkpoints):
-    lines = dict(
-        each.split(": ", 1) for each in describe_layers(build_model(checkpoints / "ct-llama-nvfp4"))
-    )
+def test_a_line_for_each_kind_of_layer(checkpoints, caplog):
+    with caplog.at_level(logging.INFO, "tokenmill"):
+        build_model(checkpoints / "ct-llama-nvfp4")
+    lines = dict(each.split(": ", 1) for each in caplog.messages)
     assert lines.pop("lm_head") == "float32, not quantized"
     kinds = ["self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"]
     assert list(lines) == kinds

@@ -22,7 +22,7 @@ class Linear(nn.Module):
         super().__init__()
         self.weight = weight
         self.bias = bias
-        self._remark = remark
+        self.remark = remark  # why it is not in the format that one would expect
 
     @classmethod
     def load(
@@ -40,7 +40,7 @@ class Linear(nn.Module):
 
     def describe(self) -> str:
         """For the log: its format, and what multiplies it."""
-        return self.weight.describe() + (f" ({self._remark})" if self._remark else "")
+        return self.weight.describe() + (f" ({self.remark})" if self.remark else "")
 
     @property
     def wanted_input(self) -> Fp8Input | None:

@@ -16,7 +16,7 @@ from tokenmill.layers.attention import Heads
 from tokenmill.layers.rope import check_rope, longest_context
 from tokenmill.layers.weights import Weights
 from tokenmill.models.base import CausalLM
-from tokenmill.models.formats import describe_layers
+from tokenmill.models.formats import log_layers
 from tokenmill.models.llama import build_llama
 from tokenmill.models.mistral import build_mistral
 from tokenmill.models.qwen import build_qwen2, build_qwen3
@@ -72,8 +72,14 @@ class NativeFactory:
     def build(self, device: torch.device, dtype: torch.dtype) -> CausalLM:
         model = self._load(device, dtype)
         if self.quantization.rules or self.quantization.on_load:
-            for line in describe_layers(model):
-                logger.info("%s", line)
+            log_layers(model)
+        if self.quantization.stored_kv_scales and any(
+            s.has_token_scales for s in model.cache_specs
+        ):
+            logger.warning(
+                "The config promises scales for an FP8 KV cache, but tensors such as k_scale are "
+                "missing. Each token gets scales of its own instead."
+            )
         return model
 
     def _load(self, device: torch.device, dtype: torch.dtype) -> CausalLM:

@@ -1,5 +1,6 @@
 """Which formats and kernels a model's layers got."""
 
+import logging
 import re
 from collections import Counter, defaultdict
 
@@ -7,14 +8,18 @@ from tokenmill.layers.linear import Linear
 from tokenmill.models.base import CausalLM
 from tokenmill.quant.formats.separate import parts_of
 
+logger = logging.getLogger(__name__)
 
-def describe_layers(model: CausalLM) -> list[str]:
-    """A line for each kind of linear layer, with counts where its layers differ."""
-    kinds: dict[str, Counter[str]] = defaultdict(Counter)
+
+def log_layers(model: CausalLM) -> None:
+    """A line for each kind of linear layer; a warning if one is not in the format expected."""
+    kinds: dict[str, list[Linear]] = defaultdict(list)
     for name, module in model.named_modules():
         if isinstance(module, Linear):
-            kinds[re.sub(r"^layers\.|\d+\.", "", name)][module.describe()] += 1
-    return [f"{kind}: {_tally(found)}" for kind, found in kinds.items()]
+            kinds[re.sub(r"^layers\.|\d+\.", "", name)].append(module)
+    for kind, layers in kinds.items():
+        level = logging.WARNING if any(layer.remark for layer in layers) else logging.INFO
+        logger.log(level, "%s: %s", kind, _tally(Counter(layer.describe() for layer in layers)))
 
 
 def weight_format(model: CausalLM) -> str:
