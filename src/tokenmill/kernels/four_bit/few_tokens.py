@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tokenmill.kernels.four_bit.decode import decode_tiles, load_tiles
 from tokenmill.kernels.four_bit.epilogue import load_row_terms, own_row_tiles, store_outputs
-from tokenmill.kernels.four_bit.tiles import ROWS, TiledWeight, decode_tiles, load_tiles
+from tokenmill.kernels.four_bit.tiles import ROWS, TiledWeight
 from tokenmill.kernels.launch import (
     Block,
     Hardware,
@@ -46,9 +47,8 @@ def choose_plan(tokens: int, weight: TiledWeight, swiglu: bool, card: Hardware) 
     programs = cdiv(len(weight.words), row_tiles)
     # As many warps as still let all programs run at once.
     warps = next((n for n in (8, 4) if programs * n <= _WARPS_PER_PROCESSOR * card.processors), 2)
-    return (
-        Plan(8, row_tiles, warps, ahead=4) if tokens <= 8 else Plan(16, row_tiles, warps, ahead=2)
-    )
+    block, ahead = (8, 4) if tokens <= 8 else (16, 2)
+    return Plan(block, row_tiles, warps, ahead)
 
 
 @kernel()

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tokenmill.kernels.four_bit.decode import decode_tiles, load_tiles
 from tokenmill.kernels.four_bit.epilogue import load_row_terms, own_row_tiles, store_outputs
-from tokenmill.kernels.four_bit.tiles import COLUMNS, ROWS, TiledWeight, decode_tiles, load_tiles
+from tokenmill.kernels.four_bit.tiles import COLUMNS, ROWS, TiledWeight
 from tokenmill.kernels.launch import (
     Hardware,
     Pointer,

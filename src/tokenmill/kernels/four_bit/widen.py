@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tokenmill.kernels.four_bit.tiles import TiledWeight, decode_tiles, load_tiles
+from tokenmill.kernels.four_bit.decode import decode_tiles, load_tiles
+from tokenmill.kernels.four_bit.tiles import TiledWeight
 from tokenmill.kernels.launch import Pointer, await_inputs, cdiv, kernel, launch, release_next, tl
 
 _TILES = 4  # one for each warp
