@@ -11,8 +11,8 @@ from tests.support.numerics import (
     wanted_input,
 )
 from tokenmill.kernels.four_bit import four_bit_linear, four_bit_swiglu
+from tokenmill.kernels.four_bit.scratch import decode_weight
 from tokenmill.kernels.four_bit.tiles import tile_int4, tile_nvfp4
-from tokenmill.kernels.four_bit.widen import widen
 from tokenmill.kernels.fp8 import FP8, quantize_reference
 from tokenmill.kernels.launch import posing_as
 from tokenmill.kernels.swiglu import swiglu_reference
@@ -69,7 +69,7 @@ def test_every_code_under_every_finite_scale(global_scale, kernel_device, kernel
         one_hot = torch.eye(64, dtype=kernel_dtype, device=kernel_device)
 
         assert want.isfinite().all()
-        assert torch.equal(widen(weight, kernel_dtype), want)
+        assert torch.equal(decode_weight(weight, kernel_dtype), want)
         for tokens in (8, 16, 64):
             got = torch.cat([four_bit_linear(x, weight) for x in one_hot.split(tokens)])
             assert torch.equal(got.T, want)

@@ -106,7 +106,7 @@ def test_inputs_are_quantized_only_where_a_kernel_takes_them(
         (
             89,
             "FP8 activations per group of 128, Triton on CUDA cores up to 8 tokens, then Triton "
-            "with block scales up to 128 tokens, then tiled Triton with block scales",
+            "with block scales up to 16 tokens, then tiled Triton with block scales",
         ),
     ],
 )

@@ -1,4 +1,4 @@
-"""The 4-bit formats, cut and joined as ranks and stacked experts need."""
+"""Number formats, cut and joined as ranks and stacked experts need."""
 
 from dataclasses import replace
 
@@ -7,6 +7,8 @@ import torch
 
 from tests.support.numerics import ROUNDING, relative_error
 from tokenmill.errors import ModelError
+from tokenmill.quant.formats import base
+from tokenmill.quant.formats.fp8 import Fp8Weight
 from tokenmill.quant.formats.int4 import Int4Weight
 from tokenmill.quant.formats.nvfp4 import Nvfp4Weight
 
@@ -96,3 +98,18 @@ def test_weights_stay_packed(name, bits, kernel_device):
     row_scales = 4 * 48 * (name == "nvfp4")
     prepared = weight.prepare(torch.bfloat16, activations=True)
     assert prepared.nbytes == 48 * 768 * bits / 8 + row_scales
+
+
+@pytest.mark.parametrize(
+    "quantize", [Nvfp4Weight.quantize, lambda plain: Fp8Weight.quantize(plain, (16, 128))]
+)
+def test_quantizing_in_bands_changes_nothing(quantize, monkeypatch):
+    whole = quantize(plain_weight(40)).decode()
+    monkeypatch.setattr(base, "_BAND_WEIGHTS", 20 * 768)
+    assert torch.equal(quantize(plain_weight(40)).decode(), whole)
+
+
+def test_the_log_names_the_scales_that_fused_parts_came_with():
+    parts = [Fp8Weight.quantize(plain_weight(n), (n, 768)) for n in (32, 16)]
+    fused = Fp8Weight.fuse(parts).prepare(torch.float32, activations=True)
+    assert fused.describe().startswith("FP8 per tensor,")

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenmill.kernels.four_bit import few_tokens, many_tokens
+from tokenmill.kernels.four_bit.scratch import decode_weight
 from tokenmill.kernels.four_bit.tiles import ROWS, TiledWeight
-from tokenmill.kernels.four_bit.widen import widen
 from tokenmill.kernels.fp8 import Activation, Fp8Input, empty_activation, is_per_token, quantize
 from tokenmill.kernels.swiglu import swiglu
 
@@ -18,7 +18,7 @@ from tokenmill.kernels.swiglu import swiglu
 def four_bit_linear(x: Tensor, weight: TiledWeight, bias: Tensor | None = None) -> Tensor:
     """[tokens, inputs] x [outputs, inputs] -> [tokens, outputs]."""
     if not _decodes_in_matmul(x):
-        return F.linear(x, widen(weight, x.dtype), bias)
+        return F.linear(x, decode_weight(weight, x.dtype), bias)
     out = x.new_empty(len(x), weight.shape[0])
     _choose_kernel(x)(x, weight, bias, out, None, swiglu=False)
     return out

@@ -13,6 +13,8 @@ from tokenmill.errors import ModelError
 from tokenmill.kernels.fp8 import Activation, Fp8Input
 from tokenmill.kernels.swiglu import swiglu
 
+_BAND_WEIGHTS = 1 << 24
+
 
 class LinearWeight(ABC):
     @property
@@ -94,6 +96,11 @@ def check_cut(columns: slice, inputs: int, unit: int) -> None:
     start, stop, _ = columns.indices(inputs)
     if start % unit or (stop % unit and stop != inputs):
         raise ModelError(f"columns {start} to {stop} would cut a group of {unit} weights")
+
+
+def bands(plain: Tensor, unit: int = 1) -> tuple[Tensor, ...]:
+    """Multiples of `unit` rows, few enough for the float32 copies that rounding makes."""
+    return torch.split(plain, unit * max(1, _BAND_WEIGHTS // (unit * plain.shape[1])))
 
 
 def stack_rows(tensors: Sequence[Tensor]) -> Tensor:

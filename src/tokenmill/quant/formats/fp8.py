@@ -20,7 +20,7 @@ from tokenmill.kernels.fp8 import (
 from tokenmill.kernels.fp8_matmul.scales import WeightScales, decode_weight_reference
 from tokenmill.kernels.launch import cdiv, hardware
 from tokenmill.kernels.linear import Route, choose_route, linear, linear_swiglu
-from tokenmill.quant.formats.base import NumberFormat, stack_rows
+from tokenmill.quant.formats.base import NumberFormat, bands, stack_rows
 
 
 @dataclass(frozen=True)
@@ -30,17 +30,14 @@ class Fp8Weight(NumberFormat):
     block: tuple[int, int]  # the rows and columns that share a scale: (1, inputs) is per row
     input_format: Fp8Input | None = None  # None: inputs stay unquantized
     dtype: torch.dtype = torch.bfloat16  # the model's, once prepared
+    scales_of_parts: str | None = None  # for the log, since fusing repeats them in smaller blocks
 
     @classmethod
     def quantize(
         cls, plain: Tensor, block: tuple[int, int], input_format: Fp8Input | None = None
     ) -> Self:
-        (outputs, inputs), (rows, columns) = plain.shape, block
-        padded = F.pad(plain, (0, -inputs % columns, 0, -outputs % rows))
-        blocks = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
-        scales = dynamic_scale(blocks).amax(dim=1, keepdim=True)
-        values = to_fp8(blocks, scales).view(padded.shape)[:outputs, :inputs]
-        return cls(values.contiguous(), scales[:, 0, :, 0], block, input_format)
+        values, scales = zip(*(_round(each, block) for each in bands(plain, block[0])), strict=True)
+        return cls(stack_rows(values), stack_rows(scales), block, input_format)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -94,6 +91,7 @@ class Fp8Weight(NumberFormat):
             stack_rows([part._scales_by(rows, columns) for part in parts]),
             (rows, columns),
             input_format,
+            scales_of_parts=" and ".join(dict.fromkeys(p._describe_scales() for p in parts)),
         )
 
     def prepare(self, dtype: torch.dtype, *, activations: bool) -> Self:
@@ -105,6 +103,7 @@ class Fp8Weight(NumberFormat):
             block,
             self.input_format if activations and self._gains_from_fp8_inputs() else None,
             dtype,
+            self.scales_of_parts,
         )
 
     def multiply(self, x: Activation, bias: Tensor | None) -> Tensor:
@@ -129,6 +128,8 @@ class Fp8Weight(NumberFormat):
         )
 
     def _describe_scales(self) -> str:
+        if self.scales_of_parts:
+            return self.scales_of_parts
         if self.scales.shape[1] > 1:
             return f"in blocks of {self.block[0]}x{self.block[1]}"
         return "per tensor" if len(self.scales) == 1 else "per row"
@@ -158,6 +159,15 @@ class Fp8Weight(NumberFormat):
         scales = self.scales.repeat_interleave(self.block[0] // rows, dim=0)
         scales = scales.repeat_interleave(self.block[1] // columns, dim=1)
         return scales[: cdiv(self.shape[0], rows), : cdiv(self.shape[1], columns)]
+
+
+def _round(plain: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    (outputs, inputs), (rows, columns) = plain.shape, block
+    padded = F.pad(plain, (0, -inputs % columns, 0, -outputs % rows))
+    blocks = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+    scales = dynamic_scale(blocks).amax(dim=1, keepdim=True)
+    values = to_fp8(blocks, scales).view(padded.shape)[:outputs, :inputs]
+    return values.contiguous(), scales[:, 0, :, 0]
 
 
 def _kind(wanted: Fp8Input | None) -> tuple[bool, int | None] | None:

@@ -10,11 +10,9 @@ from torch import Tensor
 from tokenmill.kernels.four_bit.tiles import tile_nvfp4
 from tokenmill.kernels.fp4 import BLOCK, decode_fp4, global_scale, quantize_fp4_reference
 from tokenmill.kernels.launch import uses_triton
-from tokenmill.quant.formats.base import LinearWeight, NumberFormat, check_cut, stack_rows
+from tokenmill.quant.formats.base import LinearWeight, NumberFormat, bands, check_cut, stack_rows
 from tokenmill.quant.formats.nvfp4_native import native_nvfp4
 from tokenmill.quant.formats.tiled import TiledFourBit
-
-_QUANTIZED_AT_ONCE = 1 << 24  # weights; rounding takes several float32 copies of them
 
 
 @dataclass(frozen=True)
@@ -28,9 +26,8 @@ class Nvfp4Weight(NumberFormat):
     def quantize(cls, plain: Tensor, scale: Tensor | None = None) -> Self:
         """`scale` is a global scale that the weight shares with others."""
         scale = global_scale(plain) if scale is None else scale
-        rows = max(1, _QUANTIZED_AT_ONCE // plain.shape[1])
         codes, block_scales = zip(
-            *(quantize_fp4_reference(part, scale) for part in plain.split(rows)), strict=True
+            *(quantize_fp4_reference(part, scale) for part in bands(plain)), strict=True
         )
         return cls(stack_rows(codes), stack_rows(block_scales), scale.repeat(len(plain)))
 

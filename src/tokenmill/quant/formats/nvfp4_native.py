@@ -84,11 +84,13 @@ def _is_trusted(shape: tuple[int, int], dtype: torch.dtype, device: torch.device
         try:
             _run_trial(shape, dtype, device)
             _verdicts[key] = True
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # Triton's compiler and launcher raise errors of many types
             _verdicts[key] = False
             logger.warning(
                 "The FP4 tensor core kernel failed its check on a %d x %d layer (%s: %s). "
-                "NVFP4 weights will be decoded instead, and their activations left unquantized.",
+                "From this layer on, NVFP4 weights are decoded and activations left unquantized.",
                 *shape,
                 type(error).__name__,
                 str(error).strip().rpartition("\n")[2],

@@ -1,4 +1,4 @@
-"""NVFP4 and INT4 weights on a GPU that has no tensor cores for them."""
+"""NVFP4 and INT4 weights that a GPU decodes, and multiplies by unquantized activations."""
 
 from dataclasses import dataclass
 

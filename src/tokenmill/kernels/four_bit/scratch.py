@@ -13,7 +13,7 @@ _TILES = 4  # one for each warp
 
 
 @kernel()
-def _four_bit_widen_kernel(
+def _four_bit_decode_kernel(
     out_ptr: Pointer,
     words_ptr: Pointer,
     scales_ptr: Pointer,
@@ -40,12 +40,12 @@ def _four_bit_widen_kernel(
     tl.store(out_ptr + rows * INPUTS + columns, weights, mask=(rows < OUTPUTS) & (columns < INPUTS))
 
 
-def widen(weight: TiledWeight, dtype: torch.dtype) -> Tensor:
+def decode_weight(weight: TiledWeight, dtype: torch.dtype) -> Tensor:
     """[outputs, inputs] in the dtype that the weight was tiled for."""
     out = torch.empty(weight.shape, dtype=dtype, device=weight.words.device)
     down, across, _ = weight.words.shape
     launch(
-        _four_bit_widen_kernel,
+        _four_bit_decode_kernel,
         (down * cdiv(across, _TILES),),
         out,
         **weight.arguments(),
