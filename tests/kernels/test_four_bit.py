@@ -13,7 +13,7 @@ from tests.support.numerics import (
 from tokenmill.kernels.four_bit import four_bit_linear, four_bit_swiglu
 from tokenmill.kernels.four_bit.scratch import decode_weight
 from tokenmill.kernels.four_bit.tiles import tile_int4, tile_nvfp4
-from tokenmill.kernels.fp8 import FP8, quantize_reference
+from tokenmill.kernels.fp8 import FP8, quantize_reference, to_fp8
 from tokenmill.kernels.launch import posing_as
 from tokenmill.kernels.swiglu import swiglu_reference
 
@@ -96,8 +96,17 @@ def test_int4_inputs_in_multiples_of_8(tokens, kernel_device):
 def test_swiglu(tokens, width, kind, output, kernel_device):
     dtype, wanted = torch.float16, wanted_input(output, kernel_device)
     arguments, gate_up = operands(kind, tokens, 2 * width, 272, dtype, kernel_device)
-    want = quantize_reference(swiglu_reference(gate_up), wanted, dtype)
-    assert_same_activation(four_bit_swiglu(*arguments, wanted), want)
+    exact = swiglu_reference(gate_up)
+    want = quantize_reference(exact, wanted, dtype)
+    got = four_bit_swiglu(*arguments, wanted)
+    if wanted is None:
+        assert_same_activation(got, want)
+        return
+    # Among so few values, one near a tie would decide a norm. So each is checked by itself.
+    slack = ROUNDING[dtype] * exact.abs().amax(dim=1, keepdim=True)
+    low, high = (to_fp8(exact + each, got.scale).float() for each in (-slack, slack))
+    assert ((low <= got.values.float()) & (got.values.float() <= high)).all()
+    assert relative_error(got.scale, want.scale) < ROUNDING[dtype]
 
 
 @pytest.mark.parametrize("tokens", [3, 20])
