@@ -148,8 +148,9 @@ def test_start_survives_memory_taken_meanwhile(wide_model, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("quantization", ["fp8", "nvfp4"])
+@torch.inference_mode()  # as in an engine
 def test_repacking_leaves_no_holes_among_the_weights(tmp_path, quantization):
-    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 4}
+    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
     config = AutoConfig.for_model("llama", vocab_size=256, num_key_value_heads=8, **shape)
     settings = Settings(load_format="dummy", quantization=quantization)
     held, used = memory.held_bytes(), torch.cuda.memory_allocated()
@@ -157,4 +158,4 @@ def test_repacking_leaves_no_holes_among_the_weights(tmp_path, quantization):
     model = NativeFactory(tmp_path, config, settings).build(torch.device("cuda"), torch.bfloat16)
 
     unused = (memory.held_bytes() - held) - (torch.cuda.memory_allocated() - used)
-    assert unused < 0.1 * ModelCost.of(model).weight_bytes
+    assert unused < 0.02 * ModelCost.of(model).weight_bytes

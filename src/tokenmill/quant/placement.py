@@ -13,6 +13,7 @@ def made_compactly(device: torch.device, make: Callable[[], LinearWeight]) -> Li
 
     One small tensor there would keep the whole block from the KV cache. torch's allocator has
     blocks for each stream, so the work is done on another one, and its result copied out.
+    Call it in inference mode: outside that, a view keeps the memory that it was copied from.
     """
     if device.type != "cuda":
         return make()
