@@ -34,10 +34,11 @@ def defined_kernels():
     }
 
 
+@pytest.mark.parametrize("extent", ["once", pytest.param("variants", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("capability", CARDS)
-def test_kernels_compile_and_fit(capability):
+def test_kernels_compile_and_fit(capability, extent):
     finished = subprocess.run(
-        [sys.executable, "-m", "tests.support.compile_all", str(capability)],
+        [sys.executable, "-m", "tests.support.compile_all", str(capability), extent],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         cwd=Path(__file__).parents[2],
         capture_output=True,

@@ -1,4 +1,4 @@
-"""`python -m tests.support.compile_all 90`: compile what engines launch on such a GPU.
+"""`python -m tests.support.compile_all 90 [variants]`: compile what engines launch on such a GPU.
 
 Real runners warm up on the CPU, for their smallest and largest step, with their kernels diverted to
 the compiler. Prints each kernel's name, shared memory and shuffles between threads as JSON.
@@ -17,6 +17,7 @@ from tests.support.kernel_compile import compiling_for
 from tokenmill.checkpoint.reader import RandomReader
 from tokenmill.config.settings import Settings
 from tokenmill.kernels.bandwidth import BLOCK_SIZE, block_sums
+from tokenmill.kernels.swiglu import swiglu
 from tokenmill.layers.weights import Weights
 from tokenmill.models.factory import FAMILIES
 from tokenmill.quant.formats import nvfp4_native
@@ -70,7 +71,7 @@ INT4 = compressed_tensors("pack-quantized", numbers("int", 4, "group", group_siz
 
 @dataclass
 class Engine:
-    tokens: int  # in its largest step
+    tokens: int  # in its largest step; 0 for no step
     quantization_config: dict | None = None
     settings: dict = field(default_factory=dict)
     config: dict = field(default_factory=dict)
@@ -87,8 +88,9 @@ class Engine:
         )
         reader = RandomReader(torch.device("cpu"), self.dtype, seed=0)
         model = FAMILIES[self.family](config, Weights(reader, quantization))
-        capacity = Capacity(self.tokens, self.tokens, max_model_len=64, num_pages=1)
-        Runner(model, CacheLayout(model.cache_specs, 32), capacity, config.vocab_size).warm_up()
+        if self.tokens:
+            capacity = Capacity(self.tokens, self.tokens, max_model_len=64, num_pages=1)
+            Runner(model, CacheLayout(model.cache_specs, 32), capacity, config.vocab_size).warm_up()
         mlp = model.get_submodule("layers.0.mlp")
         for tokens in self.narrow_tokens:
             mlp.down_proj(torch.zeros(tokens, config.intermediate_size, dtype=self.dtype))
@@ -96,7 +98,14 @@ class Engine:
             mlp.gate_up_proj(torch.zeros(tokens, config.hidden_size, dtype=self.dtype))
 
 
-ENGINES = [
+EACH_KERNEL = [
+    Engine(1, STATIC),
+    Engine(0, STATIC, {"quantize_activations": False}, narrow_tokens=(256,)),
+    Engine(0, BLOCKS, narrow_tokens=(16, 256)),
+    Engine(0, NVFP4, narrow_tokens=(1, 128)),
+    Engine(0, INT4, narrow_tokens=(1, 64, 4096)),
+]
+VARIANTS = [
     Engine(512, narrow_tokens=(32,), wide_tokens=(32,)),
     Engine(2048, STATIC, narrow_tokens=(8, 16, 128), wide_tokens=(32, 128)),
     Engine(
@@ -125,6 +134,7 @@ if __name__ == "__main__":
     extremes = mock.patch.object(runner, "_doublings", lambda largest: [largest, 1])
     with trusting, extremes, compiling_for(int(sys.argv[1])) as compiled:
         block_sums(torch.empty(1, BLOCK_SIZE))
-        for engine in ENGINES:
+        swiglu(torch.empty(1, 256))
+        for engine in VARIANTS if "variants" in sys.argv else EACH_KERNEL:
             engine.warm_up()
     print(json.dumps([(k.name, k.metadata.shared, k.asm["ptx"].count("shfl.")) for k in compiled]))
