@@ -16,7 +16,7 @@ from tokenmill.config.settings import Settings
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.tools import logits
 from tokenmill.tools.logits import open_scorer
-from tokenmill.tools.quantize import job, schemes, shards, source
+from tokenmill.tools.quantize import job, shards, source
 
 IDS = list(range(3, 200, 5))
 TEXTS = ["the cat sat on the mat and then it sat on the hat", "hello world hello again"]
@@ -77,7 +77,7 @@ def test_it_writes_the_numbers_of_quantizing_on_load(
     tokenmill, tmp_path, out, monkeypatch, weights, family, overrides
 ):
     monkeypatch.setattr(shards, "SHARD_BYTES", 20_000)
-    monkeypatch.setattr(schemes, "_ELEMENTS_AT_ONCE", 1000)
+    monkeypatch.setattr("tokenmill.quant.formats.base._BAND_WEIGHTS", 1000)
     folder = write_tiny_model(tmp_path / "model", family, **overrides)
     assert tokenmill("quantize", folder, out, "--format", weights, *QUICK).code == 0
 

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 
 from tokenmill.layers.linear import Linear
 from tokenmill.models.base import CausalLM
+from tokenmill.models.cost import format_name
 from tokenmill.quant.formats.separate import parts_of
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ def weight_format(model: CausalLM) -> str:
     """The quantized formats of the linear layers, as in "fp8+nvfp4"; if none, their dtype."""
     linears = [module for module in model.modules() if isinstance(module, Linear)]
     formats = {part.format for linear in linears for part in parts_of(linear.weight)}
-    plain = str(model.embed_tokens.weight.dtype).removeprefix("torch.")
+    plain = format_name(model.embed_tokens.weight.dtype)
     return "+".join(sorted(formats - {plain})) or plain
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from tokenmill.errors import ModelError
+from tokenmill.models.cost import format_name
 from tokenmill.tools.corpus import Sample
 from tokenmill.tools.logits import Scorer
 from tokenmill.tools.progress import progress_bar
@@ -27,7 +28,7 @@ def calibrate(scorer: Scorer, survey: Survey, sample: Sample) -> Peaks:
     def record(kind: str, into: dict[str, Tensor], module: str, x: Tensor) -> Tensor:
         peak = largest_magnitude(x).cpu()
         if not peak.isfinite():
-            dtype = str(scorer.dtype).removeprefix("torch.")
+            dtype = format_name(scorer.dtype)
             hint = "; try --dtype bfloat16" if dtype == "float16" else ""
             raise ModelError(
                 f"the {kind} of {module} are not finite in {dtype} on {sample.source}{hint}"

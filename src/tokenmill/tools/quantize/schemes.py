@@ -15,7 +15,6 @@ from tokenmill.quant.formats.nvfp4 import Nvfp4Weight
 # Further on, RoPE can turn a key's pair of channels into one that is 1.41 times the larger, and
 # other text adds to that. In a floating-point format, room to spare costs next to nothing.
 KV_HEADROOM = 2.0
-_ELEMENTS_AT_ONCE = 1 << 24  # quantizing takes several float32 copies
 _FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
 _FP4 = {
     "type": "float",
@@ -66,8 +65,7 @@ class Fp8Scheme(Scheme):
     calibrates_inputs = False
 
     def encode(self, weight: Tensor, peak: Tensor, input_peak: Tensor | None) -> dict[str, Tensor]:
-        parts = [Fp8Weight.quantize(rows, (1, weight.shape[1])) for rows in _split(weight)]
-        whole = Fp8Weight.fuse(parts)
+        whole = Fp8Weight.quantize(weight, (1, weight.shape[1]))
         return {"weight": whole.values, "weight_scale": whole.scales}
 
     def arguments(self, *, calibrated: bool) -> dict[str, Any]:
@@ -88,7 +86,7 @@ class Nvfp4Scheme(Scheme):
 
     def encode(self, weight: Tensor, peak: Tensor, input_peak: Tensor | None) -> dict[str, Tensor]:
         scale = global_scale(peak.to(weight.device))
-        whole = Nvfp4Weight.fuse([Nvfp4Weight.quantize(rows, scale) for rows in _split(weight)])
+        whole = Nvfp4Weight.quantize(weight, scale)
         tensors = {
             "weight_packed": whole.codes,
             "weight_scale": whole.block_scales,
@@ -120,7 +118,3 @@ def encode_kv_scales(key_peak: Tensor, value_peak: Tensor) -> dict[str, Tensor]:
 def largest_magnitude(x: Tensor) -> Tensor:
     """Float32 [], without a copy of `x`. It is finite only if all of `x` is."""
     return torch.stack(x.aminmax()).abs().amax().float()
-
-
-def _split(weight: Tensor) -> Sequence[Tensor]:
-    return torch.split(weight, max(1, _ELEMENTS_AT_ONCE // weight.shape[1]))
