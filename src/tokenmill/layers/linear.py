@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tokenmill.kernels.fp8 import Activation, Fp8Input
 from tokenmill.layers.weights import Weights
 from tokenmill.quant.formats.base import LinearWeight
-from tokenmill.quant.loading import load_linear_weight
+from tokenmill.quant.loading import StoredLinear
 
 
 class Linear(nn.Module):
@@ -30,13 +30,13 @@ class Linear(nn.Module):
     ) -> Self:
         """One layer from the named modules, whose outputs it yields side by side."""
         named = {weights.name(part): outputs for part, outputs in parts.items()}
-        loaded = load_linear_weight(weights.reader, weights.quantization, named, inputs)
+        stored = StoredLinear(weights.reader, weights.quantization, named, inputs)
         if bias:
             biases = [weights.read(f"{part}.bias", parts[part]) for part in parts]
-            return cls(loaded.weight, torch.cat(biases), loaded.remark)
+            return cls(stored.load(), torch.cat(biases), stored.remark)
         for name in named:  # older releases of AutoGPTQ give every layer a bias
             weights.reader.pass_over_zeros(f"{name}.bias")
-        return cls(loaded.weight, None, loaded.remark)
+        return cls(stored.load(), None, stored.remark)
 
     def describe(self) -> str:
         """For the log: its format, and what multiplies it."""

@@ -13,7 +13,7 @@ from tokenmill.errors import ModelError
 from tokenmill.kernels.fp4 import BLOCK
 from tokenmill.kernels.fp8 import Fp8Input
 from tokenmill.quant.description import Quantization
-from tokenmill.quant.formats.base import LinearWeight, NumberFormat
+from tokenmill.quant.formats.base import LinearWeight, NumberFormat, stack_rows
 from tokenmill.quant.formats.fp8 import Fp8Weight
 from tokenmill.quant.formats.nvfp4 import Nvfp4Weight
 from tokenmill.quant.formats.plain import PlainWeight
@@ -28,12 +28,6 @@ _SMOOTHING = "pre_quant_scale"  # ModelOpt leaves it on layers where no norm cou
 
 
 @dataclass(frozen=True)
-class LoadedWeight:
-    weight: LinearWeight
-    remark: str | None = None  # for the log: why it is not in the format that one would expect
-
-
-@dataclass(frozen=True)
 class _Part:
     weight: NumberFormat
     smoothing: Tensor | None = None  # on the host: what multiplies each input first
@@ -45,6 +39,10 @@ class _Part:
             takes_same_input = self.smoothing.equal(other.smoothing)
         return takes_same_input and self.weight.fuses_with(other.weight)
 
+    def decode(self) -> Tensor:
+        decoded = self.weight.decode()
+        return decoded if self.smoothing is None else decoded * self.smoothing.to(decoded.device)
+
     def prepare(self, reader: WeightReader, activations: bool) -> LinearWeight:
         weight = self.weight.prepare(reader.dtype, activations=activations)
         if self.smoothing is None:
@@ -52,28 +50,48 @@ class _Part:
         return SmoothedWeight(weight, self.smoothing.to(reader.device, reader.dtype, copy=True))
 
 
-def load_linear_weight(
-    reader: WeightReader, quantization: Quantization, parts: Parts, inputs: int
-) -> LoadedWeight:
-    schemes = {name: _settle(reader, quantization, name) for name in parts}
-    remark = _disagreement(quantization, schemes)
-    is_stored_quantized = any(schemes.values())
-    # Logits decide the token, so the output layer keeps its precision.
-    wanted = None if any(name in OUTPUT_LAYER for name in parts) else quantization.on_load
-    if wanted == "nvfp4" and inputs % BLOCK:
-        wanted, remark = None, f"NVFP4 needs a multiple of {BLOCK} inputs, not {inputs}"
+class StoredLinear:
+    """One layer in a checkpoint, its format settled and its tensors not yet read."""
 
-    def load() -> LinearWeight:
-        if is_stored_quantized:
-            read = [_read(reader, schemes[name], name, parts[name], inputs) for name in parts]
+    def __init__(
+        self, reader: WeightReader, quantization: Quantization, parts: Parts, inputs: int
+    ) -> None:
+        self._reader, self._parts, self._inputs = reader, parts, inputs
+        self._activations = quantization.activations
+        self._schemes = {name: _settle(reader, quantization, name) for name in parts}
+        # For the log: why it is not in the format that one would expect.
+        self.remark = _disagreement(quantization, self._schemes)
+        # Logits decide the token, so the output layer keeps its precision.
+        is_output = any(name in OUTPUT_LAYER for name in parts)
+        self._wanted = None if is_output else quantization.on_load
+        if self._wanted == "nvfp4" and inputs % BLOCK:
+            self._wanted = None
+            self.remark = f"NVFP4 needs a multiple of {BLOCK} inputs, not {inputs}"
+
+    def load(self) -> LinearWeight:
+        if self._wanted or any(self._schemes.values()):
+            return made_compactly(self._reader.device, self.prepare)
+        return self.prepare()  # plain weights are read straight into place
+
+    def prepare(self) -> LinearWeight:
+        """As `load`, for a weight that will be copied elsewhere."""
+        if any(self._schemes.values()):
+            read = self._read_parts()
         else:
-            read = [_Part(_quantize(_read_plain(reader, parts, inputs), wanted))]
-        weights = tuple(part.prepare(reader, quantization.activations) for part in _fuse(read))
+            plain = _read_plain(self._reader, self._parts, self._inputs)
+            read = [_Part(_quantize(plain, self._wanted))]
+        weights = tuple(part.prepare(self._reader, self._activations) for part in _fuse(read))
         return weights[0] if len(weights) == 1 else SeparateWeights(weights)
 
-    # Plain weights are read straight into place.
-    weight = made_compactly(reader.device, load) if is_stored_quantized or wanted else load()
-    return LoadedWeight(weight, remark)
+    def decode(self) -> Tensor:
+        """[outputs, inputs] in the model's dtype, and never quantized on loading."""
+        return stack_rows([part.decode().to(self._reader.dtype) for part in self._read_parts()])
+
+    def _read_parts(self) -> list[_Part]:
+        return [
+            _read(self._reader, self._schemes[name], name, outputs, self._inputs)
+            for name, outputs in self._parts.items()
+        ]
 
 
 def _settle(reader: WeightReader, quantization: Quantization, module: str) -> Scheme | None:

@@ -1,0 +1,183 @@
+"""From a router's logits to each token's experts and their weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from tokenmill.kernels.experts.groups import NO_SLOT
+from tokenmill.kernels.launch import (
+    Block,
+    Pointer,
+    await_inputs,
+    kernel,
+    launch,
+    next_power_of_2,
+    release_next,
+    tl,
+    uses_triton,
+)
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """A token may choose only among the experts of its best groups."""
+
+    groups: int  # of consecutive experts
+    kept: int
+    ranked_by: Literal[1, 2]  # a group's rank is the sum of its best so many
+
+
+@dataclass(frozen=True)
+class Routing:
+    choices: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # whether a token's weights sum to one, before `scale`
+    scale: float = 1.0
+    bias: Tensor | None = None  # float32 [experts]: sways the choice, but not the weights
+    grouping: Grouping | None = None
+
+
+def choose_experts_reference(
+    logits: Tensor, routing: Routing, rows: Tensor
+) -> tuple[Tensor, Tensor]:
+    logits = logits.sum(dim=0)
+    scores = logits.softmax(dim=1) if routing.scoring == "softmax" else logits.sigmoid()
+    merits = scores if routing.bias is None else scores + routing.bias
+    if grouping := routing.grouping:
+        grouped = merits.unflatten(1, (grouping.groups, -1))
+        best = _best(grouped.topk(grouping.ranked_by).values.sum(dim=2), grouping.kept)
+        is_out = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, False)
+        merits = grouped.masked_fill(is_out[..., None], -torch.inf).flatten(1)
+    experts = _best(merits, routing.choices)
+    weights = scores.gather(1, experts)
+    if routing.normalize:
+        weights /= weights.sum(dim=1, keepdim=True) + 1e-20
+    return experts.int().masked_fill_(rows[:, None] < 0, NO_SLOT), weights * routing.scale
+
+
+def _best(merits: Tensor, count: int) -> Tensor:
+    """Of equals, the first."""
+    return merits.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+
+@kernel()
+def _ordered(merits: Block) -> Block:
+    """Integers that compare as the floats do, and lie above `_TAKEN` even for NaN."""
+    bits = merits.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+_TAKEN = tl and tl.constexpr(-(2**31))
+
+
+@kernel()
+def _first_best(keys: Block, index: Block) -> Block:
+    return tl.min(tl.where(keys == tl.max(keys), index, 2**30))
+
+
+@kernel()
+def _in_best_groups(merits: Block, is_expert: Block, GROUPING: tl.constexpr) -> Block:
+    """merits [groups, experts of a group] -> whether each group is kept."""
+    merits = tl.where(is_expert, merits, float("-inf"))
+    rank = tl.max(merits, axis=1)
+    if GROUPING[2] == 2:
+        is_best = merits == rank[:, None]
+        second = tl.max(tl.where(is_best, float("-inf"), merits), axis=1)
+        rank += tl.where(tl.sum(is_best.to(tl.int32), axis=1) > 1, rank, second)
+    group = tl.arange(0, merits.shape[0])
+    keys = tl.where(group < GROUPING[0], _ordered(rank), _TAKEN)
+    is_tie_won = (keys[None, :] == keys[:, None]) & (group[None, :] < group[:, None])
+    return tl.sum(((keys[None, :] > keys[:, None]) | is_tie_won).to(tl.int32), axis=1) < GROUPING[1]
+
+
+@kernel("tokens")
+def _choose_experts_kernel(
+    logits_ptr: Pointer,
+    bias_ptr: Pointer,
+    rows_ptr: Pointer,
+    experts_ptr: Pointer,
+    weights_ptr: Pointer,
+    tokens: int,
+    scale: float,
+    EXPERTS: tl.constexpr,
+    CHOICES: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    GROUPING: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    SIZE: tl.constexpr = EXPERTS // GROUPING[0]
+    member = tl.arange(0, BLOCK_SIZE)[None, :]
+    expert = tl.arange(0, BLOCK_GROUPS)[:, None] * SIZE + member
+    is_expert = (member < SIZE) & (expert < EXPERTS)
+    is_token = tl.load(rows_ptr + token) >= 0
+    bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + expert, mask=is_expert, other=0.0)
+    await_inputs(CHAINED)
+    release_next(CHAINED)
+
+    logits = tl.zeros(expert.shape, tl.float32)
+    for split in tl.static_range(SPLITS):
+        offsets = (split * tokens + token) * EXPERTS + expert
+        logits += tl.load(logits_ptr + offsets, mask=is_expert, other=float("-inf"))
+    if SOFTMAX:
+        scores = tl.exp(logits - tl.max(logits))
+        scores /= tl.sum(scores)
+    else:
+        scores = tl.sigmoid(logits)
+    merits = scores + bias
+    is_open = is_expert
+    if GROUPING[0] > 1:
+        is_open &= _in_best_groups(merits, is_expert, GROUPING)[:, None]
+
+    keys = tl.where(is_open, _ordered(merits), _TAKEN)
+    places = tl.full(expert.shape, -1, tl.int32)  # among the token's choices
+    for place in tl.static_range(CHOICES):
+        is_chosen = is_expert & (expert == _first_best(keys, expert))
+        places, keys = tl.where(is_chosen, place, places), tl.where(is_chosen, _TAKEN, keys)
+    if NORMALIZE:
+        scores /= tl.sum(tl.where(places >= 0, scores, 0.0)) + 1e-20
+    pairs = token * CHOICES + places
+    tl.store(experts_ptr + pairs, tl.where(is_token, expert, -1), mask=places >= 0)
+    tl.store(weights_ptr + pairs, scores * scale, mask=places >= 0)
+
+
+def choose_experts(logits: Tensor, routing: Routing, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Float32 [splits, tokens, experts], yet to be summed -> experts and weights [tokens, choices].
+
+    Tokens whose row is negative are padding, and get `NO_SLOT`.
+    """
+    if not uses_triton(logits):
+        return choose_experts_reference(logits, routing, rows)
+    splits, tokens, count = logits.shape
+    grouping = routing.grouping or Grouping(1, 1, 1)
+    weights = logits.new_empty(tokens, routing.choices)
+    experts = torch.empty_like(weights, dtype=torch.int32)
+    launch(
+        _choose_experts_kernel,
+        (tokens,),
+        logits,
+        routing.bias,
+        rows,
+        experts,
+        weights,
+        tokens,
+        routing.scale,
+        EXPERTS=count,
+        CHOICES=routing.choices,
+        SPLITS=splits,
+        SOFTMAX=routing.scoring == "softmax",
+        NORMALIZE=routing.normalize,
+        GROUPING=(grouping.groups, grouping.kept, grouping.ranked_by),
+        BLOCK_GROUPS=next_power_of_2(grouping.groups),
+        BLOCK_SIZE=next_power_of_2(count // grouping.groups),
+        num_warps=1,  # whose reductions need no barrier
+    )
+    return experts, weights

@@ -1,0 +1,1 @@
+"""One projection of all the experts of a layer, in each number format."""

@@ -1,0 +1,39 @@
+"""Experts as ordinary linear layers: the specification of the stacks, and the CPU's path."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tokenmill.kernels.experts.groups import Groups
+from tokenmill.kernels.fp8 import Activation
+from tokenmill.quant.experts.base import ExpertWeights
+from tokenmill.quant.formats.base import LinearWeight
+
+
+@dataclass(frozen=True)
+class ExpertsInTurn(ExpertWeights):
+    """Takes a plain input, which each expert quantizes in its own way."""
+
+    experts: tuple[LinearWeight, ...]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.experts[0].shape
+
+    @property
+    def format(self) -> str:
+        return "+".join(sorted({part for each in self.experts for part in each.format.split("+")}))
+
+    def describe(self) -> str:
+        return " | ".join(dict.fromkeys(each.describe() for each in self.experts))
+
+    def multiply(self, x: Activation, groups: Groups) -> Tensor:
+        assert isinstance(x, Tensor) and groups.order is not None and groups.counts is not None
+        counts = groups.counts.tolist()
+        pairs = groups.order[: sum(counts)].long()
+        inputs = x[pairs // (groups.pairs // len(x))].split(counts)
+        out = x.new_zeros(groups.pairs, self.shape[0])
+        for expert, own, rows in zip(self.experts, pairs.split(counts), inputs, strict=True):
+            if len(own):
+                out[own] = expert.multiply(rows, None)
+        return out
