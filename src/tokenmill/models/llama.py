@@ -1,6 +1,7 @@
 """Llama 2 and 3, and the blocks that its close relatives share."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -21,16 +22,27 @@ from tokenmill.models.base import CausalLM
 
 @dataclass(frozen=True)
 class Variant:
-    """Where a family departs from plain Llama."""
+    """Where a family's attention departs from plain Llama's."""
 
     windows: Sequence[int | None]  # by layer
     qkv_bias: bool = False
     output_bias: bool = False
-    mlp_bias: bool = False
     qk_norm: bool = False
 
 
-class Attention(nn.Module):
+class Block(nn.Module, ABC):
+    """Half of a decoder layer, [tokens, hidden] -> [tokens, hidden].
+
+    Attention has `forward(x, rotation, batch)`, and an MLP has `forward(x, batch)`.
+    """
+
+    @property
+    @abstractmethod
+    def entry(self) -> Linear | None:
+        """What the norm before this block `feeds`. With None, the block's input is plain."""
+
+
+class Attention(Block):
     def __init__(
         self, config: PreTrainedConfig, variant: Variant, layer: int, weights: Weights
     ) -> None:
@@ -51,55 +63,75 @@ class Attention(nn.Module):
         )
         self.o_proj = Linear.load(weights, query, {"o_proj": hidden}, bias=variant.output_bias)
 
+    @property
+    def entry(self) -> Linear:
+        return self.qkv_proj
+
     def forward(self, x: Activation, rotation: Tensor, batch: Batch) -> Tensor:
         attended = self.attend.forward(self.qkv_proj(x), rotation, batch, feeds=self.o_proj)
         return self.o_proj.forward(attended)
 
 
-class MLP(nn.Module):
-    def __init__(self, config: PreTrainedConfig, variant: Variant, weights: Weights) -> None:
+class MLP(Block):
+    def __init__(self, weights: Weights, hidden: int, inner: int, *, bias: bool = False) -> None:
         super().__init__()
-        hidden, inner, bias = config.hidden_size, config.intermediate_size, variant.mlp_bias
         parts = {"gate_proj": inner, "up_proj": inner}
         self.gate_up_proj = Linear.load(weights, hidden, parts, bias=bias)
         self.down_proj = Linear.load(weights, inner, {"down_proj": hidden}, bias=bias)
 
-    def forward(self, x: Activation) -> Tensor:
+    @property
+    def entry(self) -> Linear:
+        return self.gate_up_proj
+
+    def forward(self, x: Activation, batch: Batch) -> Tensor:
         return self.down_proj.forward(self.gate_up_proj.swiglu(x, feeds=self.down_proj))
+
+
+# From a layer's number and its place in the checkpoint, such as `model.layers.3`.
+BuildBlock = Callable[[int, Weights], Block]
 
 
 class DecoderLayer(nn.Module):
     def __init__(
-        self, config: PreTrainedConfig, variant: Variant, layer: int, weights: Weights
+        self, config: PreTrainedConfig, weights: Weights, attention: Block, mlp: Block
     ) -> None:
         super().__init__()
         hidden, eps = config.hidden_size, config.rms_norm_eps
         self.input_layernorm = RMSNorm(weights.at("input_layernorm"), hidden, eps)
-        self.self_attn = Attention(config, variant, layer, weights.at("self_attn"))
+        self.self_attn = attention
         self.post_attention_layernorm = RMSNorm(weights.at("post_attention_layernorm"), hidden, eps)
-        self.mlp = MLP(config, variant, weights.at("mlp"))
+        self.mlp = mlp
 
     def forward(
         self, x: Tensor, residual: Tensor | None, rotation: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
         """Each block's output joins the residual stream in the norm that follows it."""
-        normed, stream = self.input_layernorm(x, residual, feeds=self.self_attn.qkv_proj)
+        normed, stream = self.input_layernorm(x, residual, feeds=self.self_attn.entry)
         x = self.self_attn(normed, rotation, batch)
-        normed, stream = self.post_attention_layernorm(x, stream, feeds=self.mlp.gate_up_proj)
-        return self.mlp(normed), stream
+        normed, stream = self.post_attention_layernorm(x, stream, feeds=self.mlp.entry)
+        return self.mlp(normed, batch), stream
 
 
 class Llama(CausalLM):
-    def __init__(self, config: PreTrainedConfig, variant: Variant, weights: Weights) -> None:
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        weights: Weights,
+        attention: BuildBlock,
+        mlp: BuildBlock,
+        *,
+        rope_size: int | None = None,  # by default, that of a head
+    ) -> None:
         super().__init__()
         body, hidden = weights.at("model"), config.hidden_size
         self.embed_tokens, self.lm_head = load_vocabulary(
             weights, config.vocab_size, hidden, tied=config.tie_word_embeddings
         )
-        self.rope = Rope(config, Heads.from_config(config).size, weights.reader.device)
+        self.rope = Rope(config, rope_size or Heads.from_config(config).size, weights.reader.device)
+        places = [body.at(f"layers.{layer}") for layer in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(
-            DecoderLayer(config, variant, layer, body.at(f"layers.{layer}"))
-            for layer in range(config.num_hidden_layers)
+            DecoderLayer(config, place, attention(layer, place), mlp(layer, place))
+            for layer, place in enumerate(places)
         )
         self.norm = RMSNorm(body.at("norm"), hidden, config.rms_norm_eps)
 
@@ -112,14 +144,20 @@ class Llama(CausalLM):
         return hidden
 
 
+def llama_attention(config: PreTrainedConfig, variant: Variant) -> BuildBlock:
+    return lambda layer, weights: Attention(config, variant, layer, weights.at("self_attn"))
+
+
+def dense_mlp(config: PreTrainedConfig, *, bias: bool = False) -> BuildBlock:
+    hidden, inner = config.hidden_size, config.intermediate_size
+    return lambda _, weights: MLP(weights.at("mlp"), hidden, inner, bias=bias)
+
+
 def build_llama(config: PreTrainedConfig, weights: Weights) -> CausalLM:
-    variant = Variant(
-        windows=[None] * config.num_hidden_layers,
-        qkv_bias=config.attention_bias,
-        output_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-    )
-    return Llama(config, variant, weights)
+    bias = config.attention_bias
+    variant = Variant([None] * config.num_hidden_layers, qkv_bias=bias, output_bias=bias)
+    mlp = dense_mlp(config, bias=config.mlp_bias)
+    return Llama(config, weights, llama_attention(config, variant), mlp)
 
 
 def layer_windows(config: PreTrainedConfig) -> list[int | None]:

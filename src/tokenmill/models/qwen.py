@@ -4,14 +4,15 @@ from transformers import PreTrainedConfig
 
 from tokenmill.layers.weights import Weights
 from tokenmill.models.base import CausalLM
-from tokenmill.models.llama import Llama, Variant, layer_windows
+from tokenmill.models.llama import Llama, Variant, dense_mlp, layer_windows, llama_attention
 
 
 def build_qwen2(config: PreTrainedConfig, weights: Weights) -> CausalLM:
-    return Llama(config, Variant(layer_windows(config), qkv_bias=True), weights)
+    variant = Variant(layer_windows(config), qkv_bias=True)
+    return Llama(config, weights, llama_attention(config, variant), dense_mlp(config))
 
 
 def build_qwen3(config: PreTrainedConfig, weights: Weights) -> CausalLM:
     bias = config.attention_bias
     variant = Variant(layer_windows(config), qkv_bias=bias, output_bias=bias, qk_norm=True)
-    return Llama(config, variant, weights)
+    return Llama(config, weights, llama_attention(config, variant), dense_mlp(config))

@@ -1,0 +1,78 @@
+"""The sparse MLP that every mixture-of-experts family shares."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from tokenmill.errors import ModelError
+from tokenmill.kernels.experts.routing import Routing
+from tokenmill.layers.batch import Batch
+from tokenmill.layers.experts import Experts
+from tokenmill.layers.stored_experts import find_experts, read_router
+from tokenmill.layers.weights import Weights
+from tokenmill.models.llama import Block, BuildBlock
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The sizes of a model's sparse layers. They need no weights, so they are checked first."""
+
+    layers: Sequence[int]  # the others have a dense MLP
+    hidden: int
+    experts: int
+    inner: int  # of one expert
+    choices: int
+    shared_inner: int = 0  # of all shared experts together
+    groups: int = 1
+    kept_groups: int = 1
+
+    def __post_init__(self) -> None:
+        if not self.layers:
+            return
+        experts, choices, groups, kept = self.experts, self.choices, self.groups, self.kept_groups
+        sizes = {
+            "number of experts": experts,
+            "intermediate size of an expert": self.inner,
+            "num_experts_per_tok": choices,
+            "n_group": groups,
+            "topk_group": kept,
+        }
+        for name, size in sizes.items():
+            if not isinstance(size, int) or size < 1:
+                raise ModelError(f"the config's {name} is {size}, but must be at least 1")
+        if experts % groups:
+            raise ModelError(f"n_group is {groups}, which does not divide the {experts} experts")
+        if kept > groups:
+            raise ModelError(f"topk_group is {kept}, but n_group is only {groups}")
+        if choices > (offered := experts // groups * kept):
+            raise ModelError(
+                f"num_experts_per_tok is {choices}, but a token has only {offered} experts to "
+                "choose from"
+            )
+
+    def mlp(self, sparse: BuildBlock, dense: BuildBlock) -> BuildBlock:
+        return lambda layer, weights: (sparse if layer in self.layers else dense)(layer, weights)
+
+
+class SparseMLP(Block):
+    """`weights` is the block's place, such as `model.layers.3.mlp`. Every token also passes
+    through `shared`, an MLP."""
+
+    def __init__(
+        self, weights: Weights, mixture: Mixture, routing: Routing, shared: nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        router = read_router(weights, mixture.experts, mixture.hidden)
+        stored = find_experts(weights, mixture.experts, mixture.hidden, mixture.inner)
+        self.experts = Experts(router, routing, stored)
+        self.shared_experts = shared
+
+    @property
+    def entry(self) -> None:
+        """The router reads a plain input."""
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        shared = None if self.shared_experts is None else self.shared_experts(x, batch)
+        mixed: Tensor = self.experts(x, batch, shared)
+        return mixed
