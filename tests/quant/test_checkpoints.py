@@ -144,7 +144,7 @@ def test_linear_layers_of_other_architectures(checkpoints, name, format, has_fp8
         reader = CheckpointReader(files, torch.device("cpu"), torch.float32, lambda _: None)
         for module, stored in matrices.items():
             inputs = stored.shape[1] * (2 if stored.dtype == torch.uint8 else 1)
-            loaded = StoredLinear(reader, quantization, {module: len(stored)}, inputs).load()
-            assert loaded.format == (format if stored.itemsize == 1 else "float32")
+            loaded = StoredLinear(reader, quantization, {module: len(stored)}, inputs)
+            assert loaded.load().format == (format if stored.itemsize == 1 else "float32")
             # transformers leaves its routers out of the list.
             assert not loaded.remark or (name.startswith("hf") and module.endswith(".gate"))
