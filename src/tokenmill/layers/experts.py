@@ -31,8 +31,9 @@ class Experts(nn.Module):
         self.router = router  # [experts, hidden]
         self.routing = routing
         self.num_slots = len(experts)
-        self.gate_up, self.gate_up_remark = load_experts([each.gate_up for each in experts])
-        self.down, self.down_remark = load_experts([each.down for each in experts])
+        device = router.device
+        self.gate_up, self.gate_up_remark = load_experts([e.gate_up for e in experts], device)
+        self.down, self.down_remark = load_experts([e.down for e in experts], device)
 
     def forward(self, x: Tensor, batch: Batch, shared: Tensor | None = None) -> Tensor:
         """[tokens, hidden] -> the weighted sum of each token's experts, plus `shared`."""

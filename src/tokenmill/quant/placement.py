@@ -1,31 +1,43 @@
 """Keeping the weights on a GPU close together, though repacking them takes large temporaries."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
 from tokenmill.quant.formats.base import LinearWeight, tensors_in
 
 
-def made_compactly(device: torch.device, make: Callable[[], LinearWeight]) -> LinearWeight:
-    """`make()`, with none of its tensors inside a block that a temporary has left.
+@contextmanager
+def apart_from_weights(device: torch.device) -> Iterator[None]:
+    """What is allocated inside shares no block with the weights.
 
-    One small tensor there would keep the whole block from the KV cache. torch's allocator has
-    blocks for each stream, so the work is done on another one, and its result copied out.
-    Call it in inference mode: outside that, a view keeps the memory that it was copied from.
+    One small weight in a block that a temporary has left would keep the whole block from the KV
+    cache. torch's allocator has blocks for each stream, so the work is done on another one.
     """
     if device.type != "cuda":
-        return make()
+        yield
+        return
     main, side = torch.cuda.current_stream(device), _side_stream(device)
     side.wait_stream(main)
     try:
         with torch.cuda.stream(side):
-            weight = make()
+            yield
     finally:
         main.wait_stream(side)
-    for tensor in tensors_in(weight):
-        tensor.data = tensor.clone()
+
+
+def made_compactly(device: torch.device, make: Callable[[], LinearWeight]) -> LinearWeight:
+    """`make()`, copied out from among its temporaries.
+
+    Call it in inference mode: outside that, a view keeps the memory that it was copied from.
+    """
+    with apart_from_weights(device):
+        weight = make()
+    if device.type == "cuda":
+        for tensor in tensors_in(weight):
+            tensor.data = tensor.clone()
     return weight
 
 

@@ -38,7 +38,7 @@ class WeightScales:
 
     def run_length(self, input_group: int | None) -> int | None:
         """A power of two of columns within which no scale changes; None if none ever does."""
-        columns = self.block[1] if self.grid.shape[1] > 1 else None
+        columns = self.block[1] if self.grid.shape[-1] > 1 else None
         if columns or input_group:
             return math.gcd(LONGEST_RUN, columns or 0, input_group or 0)
         return None

@@ -1,13 +1,99 @@
 """From the experts of a checkpoint, one at a time, to the weights of all slots."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass, replace
+from typing import Any, TypeVar
 
+import torch
+from torch import Tensor
+
+from tokenmill.kernels.fp8 import group_within
+from tokenmill.kernels.fp8_matmul.scales import SHORTEST_RUN, WeightScales
+from tokenmill.kernels.launch import uses_triton
 from tokenmill.quant.experts.base import ExpertWeights
+from tokenmill.quant.experts.fp8 import Fp8Experts
 from tokenmill.quant.experts.in_turn import ExpertsInTurn
+from tokenmill.quant.experts.plain import PlainExperts
+from tokenmill.quant.experts.separate import SeparateExperts
+from tokenmill.quant.experts.smoothed import SmoothedExperts
+from tokenmill.quant.formats.base import LinearWeight, tensors_in
+from tokenmill.quant.formats.fp8 import Fp8Weight
+from tokenmill.quant.formats.plain import PlainWeight
+from tokenmill.quant.formats.separate import SeparateWeights
+from tokenmill.quant.formats.smoothed import SmoothedWeight
 from tokenmill.quant.loading import StoredLinear
+from tokenmill.quant.placement import apart_from_weights
+
+Weight = TypeVar("Weight", bound=LinearWeight)
 
 
-def load_experts(experts: Sequence[StoredLinear]) -> tuple[ExpertWeights, str | None]:
+class CannotStackError(Exception):
+    """No one kernel multiplies all these experts."""
+
+
+def load_experts(
+    experts: Sequence[StoredLinear], device: torch.device
+) -> tuple[ExpertWeights, str | None]:
     """Their weights by slot, and for the log why they are not in the format one would expect."""
     remark = next((each.remark for each in experts if each.remark), None)
-    return ExpertsInTurn(tuple(each.load() for each in experts)), remark
+    if not uses_triton(torch.empty(0, device=device)):
+        return ExpertsInTurn(tuple(each.load() for each in experts)), remark
+    try:
+        stacked = stack_weights(len(experts), lambda slot: experts[slot].prepare(), device)
+        return as_experts(stacked), remark
+    except CannotStackError as error:
+        remark = f"decoded once, as {error}"
+    decoded = stack_weights(len(experts), lambda slot: PlainWeight(experts[slot].decode()), device)
+    return as_experts(decoded), remark
+
+
+def stack_weights(count: int, make: Callable[[int], Weight], device: torch.device) -> Weight:
+    """The same dataclass, each of its tensors with a new first axis of slots."""
+    with apart_from_weights(device):
+        first = make(0)
+    stack: Weight = _map_tensors(lambda each: each.new_empty(count, *each.shape), first)
+    layout = _layout_of(first)
+    with apart_from_weights(device):
+        for slot in range(count):
+            weight = make(slot) if slot else first
+            if _layout_of(weight) != layout:
+                raise CannotStackError(f"experts 0 and {slot} differ in format")
+            for slots, own in zip(tensors_in(stack), tensors_in(weight), strict=True):
+                slots[slot] = own
+    return stack
+
+
+def as_experts(stacked: LinearWeight) -> ExpertWeights:
+    match stacked:
+        case PlainWeight():
+            return PlainExperts(stacked.values)
+        case Fp8Weight():
+            _check_blocks(stacked)
+            return Fp8Experts.of(stacked, _map_tensors(lambda each: each[0], stacked).title)
+        case SmoothedWeight():
+            return SmoothedExperts(as_experts(stacked.inner), stacked.factors)
+        case SeparateWeights():
+            return SeparateExperts(tuple(map(as_experts, stacked.parts)))
+    raise TypeError(f"no stack holds {type(stacked).__name__}")
+
+
+def _check_blocks(stacked: Fp8Weight) -> None:
+    group = group_within(stacked.input_format, stacked.values.shape[-1])
+    run = WeightScales(stacked.scales, stacked.block).run_length(group)
+    if run and run < SHORTEST_RUN:
+        raise CannotStackError(f"their blocks are not a multiple of {SHORTEST_RUN} columns wide")
+
+
+def _layout_of(weight: LinearWeight) -> object:
+    return _map_tensors(lambda each: (each.shape, each.dtype), weight)
+
+
+def _map_tensors(function: Callable[[Tensor], object], value: Any) -> Any:
+    """In the order of `tensors_in`."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, tuple):
+        return tuple(_map_tensors(function, each) for each in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{k: _map_tensors(function, v) for k, v in vars(value).items()})
+    return value

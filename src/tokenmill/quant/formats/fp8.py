@@ -51,10 +51,12 @@ class Fp8Weight(NumberFormat):
     def wanted_input(self) -> Fp8Input | None:
         return self.input_format
 
+    @property
+    def title(self) -> str:
+        return f"FP8 {self._describe_scales()}, {self._describe_inputs()}"
+
     def describe(self) -> str:
-        return (
-            f"FP8 {self._describe_scales()}, {self._describe_inputs()}, {self._describe_routes()}"
-        )
+        return f"{self.title}, {self._describe_routes()}"
 
     def decode(self) -> Tensor:
         return decode_weight_reference(self.values, self._weight_scales)
