@@ -247,7 +247,7 @@ def test_a_quantized_layer_that_the_config_excludes_is_read_as_quantized(copy):
     folder = copy("ct-llama-w4a16")
     change_quantization(folder, ignore=["lm_head", "re:.*down_proj"])
     assert error_of(folder) < 1e-4
-    assert "implies no quantization" in build_model(folder).layers[0].mlp.down_proj.describe()
+    assert "implies no quantization" in build_model(folder).layers[0].mlp.down_proj.remark
 
 
 def test_a_line_for_each_kind_of_layer(checkpoints, caplog):

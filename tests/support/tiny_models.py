@@ -21,17 +21,33 @@ TINY = {
     "pad_token_id": None,
     "tie_word_embeddings": False,
 }
+_MIXTRAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 48}
+_QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 0.7,
+    "rms_norm_eps": 0.05,  # large enough to matter
+}
+OF_FAMILY = {
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | _MIXTRAL_EXPERTS,
+    "mixtral": _MIXTRAL_EXPERTS,
+    "qwen2_moe": _QWEN_EXPERTS | {"shared_expert_intermediate_size": 80},
+    "qwen3_moe": _QWEN_EXPERTS,
+}
 
 
 def write_tiny_model(folder, family="llama", **config_overrides):
     """With weights large enough that a wrong RoPE base, bias or norm changes the logits."""
-    config = AutoConfig.for_model(family, **TINY | config_overrides)
+    config = AutoConfig.for_model(family, **TINY | OF_FAMILY.get(family, {}) | config_overrides)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         for name, parameter in model.named_parameters():
-            if parameter.dim() == 2:
-                parameter.data.normal_(0, 1.2 * parameter.shape[1] ** -0.5)
+            if parameter.dim() >= 2:  # stacked experts are [experts, outputs, inputs]
+                parameter.data.normal_(0, 1.2 * parameter.shape[-1] ** -0.5)
             else:
                 parameter.data.normal_(0 if name.endswith("bias") else 1, 0.3)
     model.save_pretrained(folder)

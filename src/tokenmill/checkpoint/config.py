@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 _ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters"}
 _UNSCALED_ROPE_KEYS = {"rope_theta", "partial_rotary_factor"}
 _WINDOW_KEYS = {"sliding_window", "use_sliding_window", "max_window_layers"}
+_EXPERT_COUNT_KEYS = {"num_experts", "num_local_experts"}
 
 
 def load_config(
@@ -40,6 +41,8 @@ def load_config(
         raise ModelError(f"{source} is not valid: {' '.join(str(error).split())}") from error
 
     known = {*stored, *dir(config_class), *_ROPE_KEYS, "quantization_config", "head_dim"}
+    if known & _EXPERT_COUNT_KEYS:
+        known |= _EXPERT_COUNT_KEYS
     for key in sorted(overrides.keys() - known):
         logger.warning("hf_overrides sets %r, which %s does not know", key, config_class.__name__)
     return config
@@ -76,6 +79,11 @@ def _apply_overrides(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[
 
     if "torch_dtype" in overrides:
         fields["dtype"] = overrides.get("dtype", overrides["torch_dtype"])
+
+    # Some config classes know only one spelling, and would keep their default beside the other.
+    for source in (stored, overrides):
+        if len(given := source.keys() & _EXPERT_COUNT_KEYS) == 1:
+            fields |= dict.fromkeys(_EXPERT_COUNT_KEYS, source[given.pop()])
 
     # A saved config lists each layer's type, which would overrule the values it came from.
     if stored.get("layer_types") and "layer_types" not in overrides:

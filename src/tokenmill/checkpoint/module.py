@@ -41,6 +41,11 @@ class StoredModule:
     def dtype(self, role: str) -> torch.dtype:
         return self.reader.stored_dtype(f"{self.name}.{role}")
 
+    def shares_rows(self, role: str) -> bool:
+        """Whether the tensor is cut from one that holds the rows of another module too."""
+        share = self.reader.tensors.share_of(f"{self.name}.{role}")
+        return share is not None and share.stack.parts > 1
+
     def tensor(self, role: str, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
         return self.reader.view(f"{self.name}.{role}", shape, dtypes)
 
@@ -64,7 +69,7 @@ class StoredModule:
         self.reader.pass_over_zeros(f"{self.name}.{role}")
 
     def fault(self, role: str, what: str) -> ModelError:
-        return ModelError(f"tensor {self.name}.{role} {what}")
+        return ModelError(f"tensor {self.reader.stored_name(f'{self.name}.{role}')} {what}")
 
 
 def _is_finite(scales: Tensor) -> bool:

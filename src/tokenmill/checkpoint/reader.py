@@ -2,11 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from tokenmill.checkpoint.stacks import Unstacked
 from tokenmill.checkpoint.tensors import TensorFiles
 from tokenmill.errors import ModelError
 from tokenmill.kernels.fp8 import FP8_MAX
@@ -39,6 +41,10 @@ class WeightReader(ABC):
         self.read_into(name, out)
         return out
 
+    def has_module(self, name: str) -> bool:
+        """Whether any stored tensor lies under this name, at any depth."""
+        return False
+
     def pass_over(self, name: str) -> None:  # noqa: B027
         """Accept a tensor that the model has no use for, if there is one."""
 
@@ -56,31 +62,43 @@ class CheckpointReader(WeightReader):
     ) -> None:
         super().__init__(device, dtype)
         self._files = files
+        self.tensors = Unstacked(files)
+        self._holders = {name.rpartition(".")[0] for name in files.names}
+        self._modules = {each for holder in self._holders for each in _with_parents(holder)}
         self._on_bytes = on_bytes
         # Older checkpoints store RoPE's frequencies, which the config determines.
         self._unread = {name for name in files.names if ".rotary_emb." not in name}
 
     def has(self, name: str, *, expected: bool) -> bool:
-        return name in self._files
+        return self.stored_name(name) in self._files
+
+    def has_module(self, name: str) -> bool:
+        return name in self._modules
+
+    def has_tensors_of(self, module: str) -> bool:
+        """Of its own, and not of its children."""
+        return module in self._holders
+
+    def stored_name(self, name: str) -> str:
+        """For errors: the tensor in the files of which `name` is the whole or a slice."""
+        return self.tensors.stored_name(name)
 
     def stored_dtype(self, name: str) -> torch.dtype:
-        return self._files.dtype(name)
+        return self._files.dtype(self.stored_name(name))
 
     def stored_shape(self, name: str) -> tuple[int, ...]:
-        return self._files.shape(name)
+        return self.tensors.shape(name)
 
     def view(self, name: str, shape: tuple[int, ...], dtypes: Sequence[torch.dtype]) -> Tensor:
         """On the host, and perhaps a view of the mapped file: copy it to keep it."""
         if (dtype := self.stored_dtype(name)) not in dtypes:
             raise ModelError(
-                f"tensor {name} is stored as {dtype}, but the config implies {dtypes[0]}"
+                f"tensor {self.stored_name(name)} is stored as {dtype}, "
+                f"but the config implies {dtypes[0]}"
             )
-        stored = self._files.read(name)
+        stored = self.tensors.read(name)
         if stored.shape != shape and not stored.numel() == math.prod(shape) == 1:
-            raise ModelError(
-                f"tensor {name} has the shape {list(stored.shape)}, "
-                f"but the config implies {list(shape)}"
-            )
+            raise self.tensors.misshapen(name, shape)
         self.pass_over(name)
         return stored.view(shape)
 
@@ -94,17 +112,20 @@ class CheckpointReader(WeightReader):
         for scale in scales:
             if not 0 < scale < math.inf:
                 raise ModelError(
-                    f"tensor {name} holds {scale}, but a scale must be positive and finite"
+                    f"tensor {self.stored_name(name)} holds {scale}, "
+                    "but a scale must be positive and finite"
                 )
         return max(scales)
 
     def pass_over(self, name: str) -> None:
-        if name in self._unread:
-            self._unread.remove(name)
-            self._on_bytes(math.prod(self.stored_shape(name)) * self.stored_dtype(name).itemsize)
+        if (stored := self.stored_name(name)) in self._unread:
+            self._unread.remove(stored)
+            size = math.prod(self._files.shape(stored)) * self._files.dtype(stored).itemsize
+            self._on_bytes(size)
 
     def pass_over_zeros(self, name: str) -> None:
-        if name in self._files and not self._files.read(name).float().any():
+        stored = self.stored_name(name)
+        if stored in self._unread and not self._files.read(stored).float().any():
             self.pass_over(name)
 
     def check_all_read(self) -> None:
@@ -130,6 +151,8 @@ class RandomReader(WeightReader):
         module, _, role = name.rpartition(".")
         if role == "bias":
             out.normal_(0, 0.1, generator=self._generator)
+        elif role == "e_score_correction_bias":  # any more, and some experts would be favoured
+            out.normal_(0, 1e-3, generator=self._generator)
         elif out.dim() == 1:
             out.fill_(1.0)
         else:
@@ -137,6 +160,10 @@ class RandomReader(WeightReader):
 
     def read_scale(self, name: str, *, count: int = 1) -> float:
         return LARGEST_RANDOM_ACTIVATION / FP8_MAX
+
+
+def _with_parents(module: str) -> Iterator[str]:
+    return accumulate(module.split("."), "{}.{}".format)
 
 
 def _spread(module: str, inputs: int) -> float:

@@ -63,11 +63,12 @@ class PagedAttention(nn.Module):
         *,
         window: int | None = None,
         norms: HeadNorms | None = None,
+        scale: float | None = None,
     ) -> None:
         super().__init__()
         self.layer = layer
         self.norms = norms
-        self.scale = heads.size**-0.5
+        self.scale = heads.size**-0.5 if scale is None else scale
         scales = read_kv_scales(weights.reader, weights.quantization, weights.prefix, heads.kv)
         if weights.quantization.kv_cache == "fp8":
             self.cache_spec = CacheSpec(heads, FP8, window, scales)

@@ -38,10 +38,6 @@ class Linear(nn.Module):
             weights.reader.pass_over_zeros(f"{name}.bias")
         return cls(stored.load(), None, stored.remark)
 
-    def describe(self) -> str:
-        """For the log: its format, and what multiplies it."""
-        return self.weight.describe() + (f" ({self.remark})" if self.remark else "")
-
     @property
     def wanted_input(self) -> Fp8Input | None:
         return self.weight.wanted_input

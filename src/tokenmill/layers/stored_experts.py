@@ -1,26 +1,71 @@
 """Where a checkpoint keeps the router and the experts of a sparse block."""
 
+from itertools import product
+
 from torch import Tensor
 
+from tokenmill.checkpoint.module import find_quantized_tensor
+from tokenmill.checkpoint.reader import CheckpointReader
+from tokenmill.checkpoint.stacks import Share, Stack
 from tokenmill.layers.experts import StoredExpert
 from tokenmill.layers.weights import Weights
 from tokenmill.quant.loading import StoredLinear
 
+# Of one expert: gate, up and down.
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
+# Of all experts: gate and up together, and down.
+_STACKED_MODULES = ("input_linear", "output_linear")  # Granite
+_STACKED_TENSORS = ("experts.gate_up_proj", "experts.down_proj")  # transformers 5
 
-def read_router(block: Weights, experts: int, hidden: int) -> Tensor:
-    parts = {block.name("gate"): experts}
-    return StoredLinear(block.reader, block.quantization, parts, hidden).decode()
+
+def read_router(module: Weights, outputs: int, hidden: int) -> Tensor:
+    """Plain, whatever the config says: rounding would change which experts a token gets."""
+    reader = module.reader
+    reader.pass_over_zeros(module.name("bias"))  # older releases of AutoGPTQ give every layer one
+    if find_quantized_tensor(reader, module.prefix):
+        return StoredLinear(reader, module.quantization, {module.prefix: outputs}, hidden).decode()
+    return module.read("weight", outputs, hidden)
 
 
 def find_experts(block: Weights, experts: int, hidden: int, inner: int) -> list[StoredExpert]:
-    def linear(expert: int, parts: tuple[str, ...], outputs: int, inputs: int) -> StoredLinear:
-        named = {block.name(f"experts.{expert}.{part}"): outputs for part in parts}
-        return StoredLinear(block.reader, block.quantization, named, inputs)
+    """Reads no weights."""
+    modules = _name_modules(block, experts)
+    if isinstance(block.reader, CheckpointReader):
+        _unstack(block, block.reader, modules)
+
+    def linear(parts: list[str], outputs: int, inputs: int) -> StoredLinear:
+        for part in parts:
+            block.reader.pass_over_zeros(f"{part}.bias")
+        return StoredLinear(block.reader, block.quantization, dict.fromkeys(parts, outputs), inputs)
 
     return [
-        StoredExpert(
-            linear(expert, ("gate_proj", "up_proj"), inner, hidden),
-            linear(expert, ("down_proj",), hidden, inner),
-        )
-        for expert in range(experts)
+        StoredExpert(linear([gate, up], inner, hidden), linear([down], hidden, inner))
+        for gate, up, down in modules
     ]
+
+
+def _name_modules(block: Weights, experts: int) -> list[list[str]]:
+    """Each expert's three, as they are called if they are stored singly."""
+    prefixes = [block.name(f"experts.{expert}") for expert in range(experts)]
+    is_mixtral = any(
+        block.reader.has_module(f"{prefix}.{part}")
+        for prefix, part in product(prefixes, _MIXTRAL_PROJECTIONS)
+    )
+    parts = _MIXTRAL_PROJECTIONS if is_mixtral else PROJECTIONS
+    return [[f"{prefix}.{part}" for part in parts] for prefix in prefixes]
+
+
+def _unstack(block: Weights, reader: CheckpointReader, modules: list[list[str]]) -> None:
+    """Weights may be stored singly and their scales stacked, so any stacked tensor counts."""
+    are_modules = any(reader.has_module(block.name(name)) for name in _STACKED_MODULES)
+    if not are_modules and not reader.has_tensors_of(block.name("experts")):
+        return
+    names = [block.name(name) for name in (_STACKED_MODULES if are_modules else _STACKED_TENSORS)]
+    holds_weights = are_modules or any(reader.has(name, expected=False) for name in names)
+    gate_up = Stack(names[0], len(modules), 2, are_modules, holds_weights)
+    down = Stack(names[1], len(modules), 1, are_modules, holds_weights)
+    for expert, own in enumerate(modules):
+        shares = Share(gate_up, expert, 0), Share(gate_up, expert, 1), Share(down, expert, 0)
+        for module, share in zip(own, shares, strict=True):
+            reader.tensors.add(module, share)

@@ -21,5 +21,10 @@ class Weights:
     def at(self, child: str) -> Self:
         return replace(self, prefix=self.name(child))
 
+    def at_first_of(self, *children: str) -> Self:
+        """The spelling that the checkpoint has; failing that, the usual one, which is first."""
+        found = (child for child in children if self.reader.has_module(self.name(child)))
+        return self.at(next(found, children[0]))
+
     def read(self, child: str, *shape: int) -> Tensor:
         return self.reader.read(self.name(child), shape)

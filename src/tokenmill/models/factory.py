@@ -17,19 +17,33 @@ from tokenmill.layers.rope import check_rope, longest_context
 from tokenmill.layers.weights import Weights
 from tokenmill.models.base import CausalLM
 from tokenmill.models.formats import log_layers
+from tokenmill.models.granite import build_granite, build_granite_moe, check_multipliers
 from tokenmill.models.llama import build_llama
-from tokenmill.models.mistral import build_mistral
+from tokenmill.models.mistral import build_mistral, build_mixtral, mixtral_mixture
+from tokenmill.models.moe import Mixture
 from tokenmill.models.qwen import build_qwen2, build_qwen3
+from tokenmill.models.qwen_moe import build_qwen2_moe, build_qwen3_moe, qwen_mixture
 from tokenmill.quant.readers import embedded_quantization, read_quantization
 
 logger = logging.getLogger(__name__)
 
 FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], CausalLM]] = {
+    "granite": build_granite,
+    "granitemoe": build_granite_moe,
     "llama": build_llama,
     "ministral": build_mistral,  # what transformers calls a Mistral with `layer_types`
     "mistral": build_mistral,
+    "mixtral": build_mixtral,
     "qwen2": build_qwen2,
+    "qwen2_moe": build_qwen2_moe,
     "qwen3": build_qwen3,
+    "qwen3_moe": build_qwen3_moe,
+}
+_MIXTURES: dict[str, Callable[[PreTrainedConfig], Mixture]] = {
+    "granitemoe": mixtral_mixture,
+    "mixtral": mixtral_mixture,
+    "qwen2_moe": qwen_mixture,
+    "qwen3_moe": qwen_mixture,
 }
 _BITS: dict[str | None, float] = {"fp8": 8, "nvfp4": 4.5, "int4": 4}  # for each weight
 
@@ -47,6 +61,22 @@ def check_supported(config: PreTrainedConfig) -> None:
         raise ModelError(f"the activation {config.hidden_act!r} is not supported, only 'silu'")
     Heads.from_config(config)
     check_rope(config)
+    mixture_of(config)
+    if config.model_type.startswith("granite"):
+        check_multipliers(config)
+
+
+def mixture_of(config: PreTrainedConfig) -> Mixture | None:
+    return _MIXTURES[config.model_type](config) if config.model_type in _MIXTURES else None
+
+
+def _mlp_rows(config: PreTrainedConfig) -> int:
+    """The weights of all layers' MLPs and experts, over the hidden size."""
+    inners: list[int] = [config.intermediate_size] * config.num_hidden_layers
+    if mixture := mixture_of(config):
+        for layer in mixture.layers:
+            inners[layer] = mixture.experts * mixture.inner + mixture.shared_inner
+    return 3 * sum(inners)
 
 
 class NativeFactory:
@@ -63,10 +93,10 @@ class NativeFactory:
     def least_weight_bytes(self, dtype: torch.dtype) -> int:
         """A lower bound, from the config alone: the layers' matrices and one vocabulary."""
         config, heads = self._config, Heads.from_config(self._config)
-        rows = 3 * config.intermediate_size + 2 * (heads.query + heads.kv) * heads.size
+        rows = 2 * (heads.query + heads.kv) * heads.size
         formats = [*self.quantization.stored_formats, self.quantization.on_load]
         bits = min(_BITS.get(each, 8 * dtype.itemsize) for each in formats)
-        layers = config.num_hidden_layers * rows * bits / 8
+        layers = (config.num_hidden_layers * rows + _mlp_rows(config)) * bits / 8
         return int(config.hidden_size * (layers + config.vocab_size * dtype.itemsize))
 
     def build(self, device: torch.device, dtype: torch.dtype) -> CausalLM:

@@ -28,6 +28,7 @@ class Variant:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    scale: float | None = None  # of the scores; by default, one over the root of the head size
 
 
 class Block(nn.Module, ABC):
@@ -59,7 +60,7 @@ class Attention(Block):
             )
         self.qkv_proj = Linear.load(weights, hidden, parts, bias=variant.qkv_bias)
         self.attend = PagedAttention(
-            weights, layer, heads, window=variant.windows[layer], norms=norms
+            weights, layer, heads, window=variant.windows[layer], norms=norms, scale=variant.scale
         )
         self.o_proj = Linear.load(weights, query, {"o_proj": hidden}, bias=variant.output_bias)
 
@@ -163,7 +164,7 @@ def build_llama(config: PreTrainedConfig, weights: Weights) -> CausalLM:
 def layer_windows(config: PreTrainedConfig) -> list[int | None]:
     """For the families with a sliding window: on every layer, unless the config lists them."""
     window = config.sliding_window
-    if window is not None and window < 1:
-        raise ModelError(f"sliding_window is {window}: it must be positive, or null for none")
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    if "sliding_attention" in kinds and window is not None and window < 1:
+        raise ModelError(f"sliding_window is {window}: it must be positive, or null for none")
     return [window if kind == "sliding_attention" else None for kind in kinds]

@@ -41,6 +41,8 @@ class Mixture:
         for name, size in sizes.items():
             if not isinstance(size, int) or size < 1:
                 raise ModelError(f"the config's {name} is {size}, but must be at least 1")
+        if self.shared_inner < 0:
+            raise ModelError(f"the config's shared experts have the size {self.shared_inner}")
         if experts % groups:
             raise ModelError(f"n_group is {groups}, which does not divide the {experts} experts")
         if kept > groups:
@@ -56,16 +58,21 @@ class Mixture:
 
 
 class SparseMLP(Block):
-    """`weights` is the block's place, such as `model.layers.3.mlp`. Every token also passes
-    through `shared`, an MLP."""
+    """`weights` is the block's place, such as `model.layers.3.mlp`."""
 
     def __init__(
-        self, weights: Weights, mixture: Mixture, routing: Routing, shared: nn.Module | None = None
+        self,
+        weights: Weights,
+        mixture: Mixture,
+        routing: Routing,
+        shared: nn.Module | None = None,  # an MLP through which every token passes as well
+        *,
+        router: Weights | None = None,  # its place, if that is not `gate`
     ) -> None:
         super().__init__()
-        router = read_router(weights, mixture.experts, mixture.hidden)
+        matrix = read_router(router or weights.at("gate"), mixture.experts, mixture.hidden)
         stored = find_experts(weights, mixture.experts, mixture.hidden, mixture.inner)
-        self.experts = Experts(router, routing, stored)
+        self.experts = Experts(matrix, routing, stored)
         self.shared_experts = shared
 
     @property

@@ -12,7 +12,10 @@ def build_qwen2(config: PreTrainedConfig, weights: Weights) -> CausalLM:
     return Llama(config, weights, llama_attention(config, variant), dense_mlp(config))
 
 
-def build_qwen3(config: PreTrainedConfig, weights: Weights) -> CausalLM:
+def qwen3_variant(config: PreTrainedConfig) -> Variant:
     bias = config.attention_bias
-    variant = Variant(layer_windows(config), qkv_bias=bias, output_bias=bias, qk_norm=True)
-    return Llama(config, weights, llama_attention(config, variant), dense_mlp(config))
+    return Variant(layer_windows(config), qkv_bias=bias, output_bias=bias, qk_norm=True)
+
+
+def build_qwen3(config: PreTrainedConfig, weights: Weights) -> CausalLM:
+    return Llama(config, weights, llama_attention(config, qwen3_variant(config)), dense_mlp(config))

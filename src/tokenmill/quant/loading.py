@@ -107,8 +107,8 @@ def _settle(reader: WeightReader, quantization: Quantization, module: str) -> Sc
     if scheme := quantization.scheme_unless_excluded(module):
         return scheme
     raise ModelError(
-        f"tensor {tensor} is stored as {reader.stored_dtype(tensor)} and belongs to a quantized "
-        "layer, but no quantization config says how to read it"
+        f"tensor {reader.stored_name(tensor)} is stored as {reader.stored_dtype(tensor)} and "
+        "belongs to a quantized layer, but no quantization config says how to read it"
     )
 
 

@@ -35,6 +35,12 @@ class Fp8Scheme(Scheme):
         role = module.first_of(self.scale_roles)
         if self.block == PER_TENSOR:
             scales = torch.tensor([[module.scale(role)]])
+        elif module.outputs % block[0] and module.shares_rows(role):
+            raise module.fault(
+                role,
+                f"has blocks of {block[0]} rows, which do not divide an expert's {module.outputs}; "
+                "stacked scales like that are not supported",
+            )
         else:
             grid = cdiv(module.outputs, block[0]), cdiv(module.inputs, block[1])
             scales = module.scales(role, *grid, *PLAIN_FLOATS, torch.float8_e8m0fnu).float()
