@@ -62,7 +62,7 @@ class ResultLog:
     def record(self, result: Result) -> None:
         self.results.append(result)
         text = result.get("summary") or f"FAILED: {result['error']}"
-        print(f"{result['row']:<26}{text}", flush=True)
+        print(f"{result['row']:<25} {text}", flush=True)
         if self.path:
             self.path.write_text(json.dumps(self.results, indent=2) + "\n", encoding="utf-8")
 

@@ -2,7 +2,8 @@
 
     PYTHONPATH=src python benchmarks/run.py [ROW ...] [--json FILE]
 
-With a GPU this runs the Llama-3.1-8B shape on random weights; without one, SmolLM2 in float32.
+With a GPU this runs the shapes of Llama-3.1-8B, Mixtral-8x7B and Qwen3-30B-A3B on random weights;
+without one, SmolLM2 in float32.
 """
 
 from __future__ import annotations
@@ -79,29 +80,31 @@ def gpu_table(shapes: Path) -> Table:
     prefill = Workload("prefill", 10 * [(2048, 2)], concurrency=1)
     crowd = Workload("64-at-once", 128 * short, concurrency=64)
     many = Workload("1000-requests", 1000 * short)
+    to_the_full = [alone, crowd, prefill, Workload("4000-requests", 4000 * short)]
     fp8_workloads = [
-        alone,
-        crowd,
-        prefill,
-        Workload("4000-requests", 4000 * short),
+        *to_the_full,
         Workload("long-output", 1000 * [(1000, 1000)], on_request=True),
         Workload("long-input", 500 * [(2048, 128)], on_request=True),
     ]
     baseline_workloads = [replace(alone, lengths=short), Workload("batch-512", 512 * short)]
+    qwen3 = str(shapes / "qwen3-30b-a3b")
+    extras = [replace(each, on_request=True) for each in (alone, crowd, prefill, many)]
+
+    def stored_as(name: str) -> dict[str, Any]:
+        return dummy | {"hf_overrides": {"quantization_config": OTHER_FORMATS[name]}}
+
     return Table(
         engines=[
             Model("bf16", bf16, dummy, [alone, crowd, prefill, many], True),
             Model("fp8", fp8, dummy, fp8_workloads, True),
             *(
-                Model(
-                    name,
-                    bf16,
-                    dummy | {"hf_overrides": {"quantization_config": config}},
-                    [alone, crowd, prefill, many],
-                    time_start=True,
-                )
-                for name, config in OTHER_FORMATS.items()
+                Model(name, bf16, stored_as(name), [alone, crowd, prefill, many], True)
+                for name in OTHER_FORMATS
             ),
+            Model("mixtral-fp8", str(shapes / "mixtral-8x7b-fp8"), dummy, to_the_full),
+            Model("qwen3-moe-fp8", f"{qwen3}-fp8", dummy, to_the_full),
+            Model("qwen3-moe-bf16", qwen3, dummy, extras),
+            *(Model(f"qwen3-moe-{name}", qwen3, stored_as(name), extras) for name in OTHER_FORMATS),
         ],
         baseline=Model("transformers", bf16, dummy | {"dtype": "bfloat16"}, baseline_workloads),
     )
@@ -203,6 +206,8 @@ def measure_engine(llm: LLM, workload: Workload, startup: Startup, job: Job) -> 
     )
     rate = report["performance"]["system_output_throughput_tok_s"]
     notes = [f"{rate:9,.1f} tok/s", f"{report['limit']['share']:.0%} of the limit"]
+    if even := report["limit"].get("share_with_even_routing"):
+        notes[-1] += f" ({even:.0%} with even routing)"
     if workload.concurrency == 1:
         timing = report["streaming_metrics"]
         notes.append(f"TTFT {timing['avg_ttft_ms']:.1f} ms, TPOT {timing['avg_tpot_ms']:.2f} ms")

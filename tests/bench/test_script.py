@@ -17,6 +17,8 @@ TINY = {
     "vocab_size": 256,
     "hidden_size": 128,
     "intermediate_size": 128,
+    "moe_intermediate_size": 128,
+    "num_local_experts": 8,
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
@@ -26,11 +28,20 @@ TINY = {
 }
 
 
-@pytest.mark.parametrize("shape", ["llama-3.1-8b", "llama-3.1-8b-fp8"])
-def test_the_shapes_have_the_parameters_of_llama_8b(shape):
+@pytest.mark.parametrize(
+    "shape, parameters",
+    [
+        ("llama-3.1-8b", 8_030_261_248),
+        ("llama-3.1-8b-fp8", 8_030_261_248),
+        ("mixtral-8x7b-fp8", 46_702_792_704),
+        ("qwen3-30b-a3b", 30_532_122_624),
+        ("qwen3-30b-a3b-fp8", 30_532_122_624),
+    ],
+)
+def test_the_shapes_have_the_parameters_of_the_real_models(shape, parameters):
     config = AutoConfig.from_pretrained(BENCHMARKS / "shapes" / shape)
     with torch.device("meta"):
-        assert AutoModelForCausalLM.from_config(config).num_parameters() == 8_030_261_248
+        assert AutoModelForCausalLM.from_config(config).num_parameters() == parameters
 
 
 def test_the_baseline_pads_on_the_left_and_counts_only_wanted_tokens(tmp_path, monkeypatch):
@@ -53,7 +64,8 @@ def test_the_gpu_table_runs_on_tiny_shapes_and_carries_on_past_a_failure(tmp_pat
     for path in shapes.glob("*/config.json"):
         path.write_text(json.dumps(json.loads(path.read_text()) | TINY))
     (shapes / "llama-3.1-8b-fp8" / "hf_quant_config.json").write_text("{")
-    rows = ["bf16/*", "fp8/batch-1", "[ni]*4/batch-1", "*block/batch-1", "transformers/*"]
+    rows = ["bf16/*", "fp8/batch-1", "[ni]*4/batch-1", "fp8-block/batch-1", "transformers/*"]
+    rows += ["mixtral-fp8/batch-1", "qwen3-moe-nvfp4/64-at-once"]
     flags = ["--table", "gpu", "--shapes", shapes, "--max-requests", "2"]
 
     result = subprocess.run(
@@ -76,6 +88,8 @@ def test_the_gpu_table_runs_on_tiny_shapes_and_carries_on_past_a_failure(tmp_pat
         ("fp8-block/batch-1", False),
         ("nvfp4/batch-1", False),
         ("int4/batch-1", False),
+        ("mixtral-fp8/batch-1", False),
+        ("qwen3-moe-nvfp4/64-at-once", False),
         ("transformers/batch-1", False),
         ("transformers/batch-512", False),
     ], result.stderr

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 from dataclasses import asdict, dataclass
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -101,17 +102,19 @@ def _version(package: str) -> str:
 
 
 def _limit(info: EngineInfo, run: Run, ceilings: Ceilings) -> dict[str, Any]:
-    floor = time_floor(
-        run.measurements,
-        slots=min(run.concurrency, info.max_num_seqs),
-        cost=info.cost,
-        dtype=info.dtype,
-        ceilings=ceilings,
+    slots = min(run.concurrency, info.max_num_seqs, len(run.measurements))
+    floor_of = partial(
+        time_floor, run.measurements, slots=slots, dtype=info.dtype, ceilings=ceilings
     )
-    return {
+    floor, elapsed = floor_of(cost=info.cost), figures.elapsed(run.measurements)
+    limit = {
         "read_bytes_s": ceilings.read,
         "matmul_flop_s": ceilings.matmul,
         "bounds_ms": {name: 1e3 * seconds for name, seconds in asdict(floor).items()},
         "floor_ms": 1e3 * floor.seconds,
-        "share": floor.seconds / figures.elapsed(run.measurements),
+        "share": floor.seconds / elapsed,
     }
+    if info.cost.idle_expert_bytes and slots > 1:
+        even = floor_of(cost=info.cost.with_even_routing(slots))
+        limit["share_with_even_routing"] = even.seconds / elapsed
+    return limit

@@ -99,6 +99,8 @@ def _limit_lines(limit: Mapping[str, Any]) -> Iterator[str]:
     bounds = ", ".join(f"{name} {ms:.1f}" for name, ms in limit["bounds_ms"].items())
     yield line("Floor (ms)", f"{limit['floor_ms']:.1f} (the largest of {bounds})")
     yield line("Share of the limit", f"{limit['share']:.1%}")
+    if even := limit.get("share_with_even_routing"):
+        yield line("The same, with even routing", f"{even:.1%}")
 
 
 def labelled(figures: Mapping[str, Any], labels: Mapping[str, str]) -> list[str]:
