@@ -103,10 +103,16 @@ def find_tile(
 
 
 @kernel()
+def pairs_at(order_ptr: Pointer, start: Block, size: Block, places: Block) -> Block:
+    """Of a tile. Past `size` they repeat the last, which spares the loads a mask."""
+    index = start + tl.minimum(places, size - 1)
+    return index if order_ptr is None else tl.load(order_ptr + index)
+
+
+@kernel()
 def tile_pairs(order_ptr: Pointer, start: Block, size: Block, BLOCK_M: tl.constexpr) -> Block:
-    """int64 [BLOCK_M]. Past `size` they repeat the last, which spares the loads a mask."""
-    index = start + tl.minimum(tl.arange(0, BLOCK_M), size - 1)
-    return (index if order_ptr is None else tl.load(order_ptr + index)).to(tl.int64)
+    """int64 [BLOCK_M]: `pairs_at` each place."""
+    return pairs_at(order_ptr, start, size, tl.arange(0, BLOCK_M)).to(tl.int64)
 
 
 def sort_pairs_reference(slots: Tensor, num_slots: int) -> Groups:

@@ -6,6 +6,8 @@ group's last few do not cost as much as a full tile.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from tokenmill.kernels.e4m3 import kernel_view, widen
@@ -35,13 +37,29 @@ from tokenmill.kernels.launch import (
 from tokenmill.kernels.swiglu import gated
 
 
+@dataclass(frozen=True)
+class _Form:
+    """What a kernel knows of its operands as it compiles."""
+
+    outputs: int
+    inputs: int
+    swiglu: bool
+    pairs_per_row: int  # of the input
+    block_rows: int  # these rows and columns of a weight share a scale
+    block_columns: int
+    scales_per_slot: int
+    x_group: int  # the input's channels under one scale, or 0 for all
+    x_scale_by_row: bool
+    x_scale_by_slot: int
+    widen: bool
+
+
 @kernel()
-def _weight_rows(
-    part: Block, OUTPUTS: tl.constexpr, SWIGLU: tl.constexpr, BLOCK_N: tl.constexpr
-) -> Block:
+def _weight_rows(part: Block, FORM: tl.constexpr, BLOCK_N: tl.constexpr) -> Block:
     """Past the end they repeat the last one, which spares the loads a mask."""
+    OUTPUTS: tl.constexpr = FORM.outputs
     index = tl.arange(0, BLOCK_N)
-    if SWIGLU:  # gate and up alternate in eights, as a thread holds the sums of rows r and r + 8
+    if FORM.swiglu:  # gate and up alternate in eights, as a thread holds the sums of rows r and r + 8
         column = part * (BLOCK_N // 2) + index // 16 * 8 + index % 8
         row = tl.minimum(column, OUTPUTS // 2 - 1) + index // 8 % 2 * (OUTPUTS // 2)
     else:
@@ -50,75 +68,99 @@ def _weight_rows(
 
 
 @kernel()
-def _multiply_tile(
-    pointers: Block,
-    tile: Block,
-    x_rows: Block,
-    SHAPE: tl.constexpr,
-    SCALING: tl.constexpr,
-    SWIGLU: tl.constexpr,
-    BLOCK_M: tl.constexpr,
+def _scale_at(scales_ptr: Pointer, row: Block, column: Block, FORM: tl.constexpr) -> Block:
+    return load_scales(scales_ptr, row, column, FORM.inputs, FORM.block_rows, FORM.block_columns)
+
+
+@kernel()
+def _block_scales(
+    scales_ptr: Pointer, part: Block, column: Block, FORM: tl.constexpr, BLOCK_N: tl.constexpr
+) -> Block:
+    """The scales [BLOCK_N] of `_weight_rows` at a column, from as few loads as blocks allow."""
+    HALF: tl.constexpr = FORM.outputs // 2
+    if FORM.swiglu and FORM.block_rows % (BLOCK_N // 2) == 0 and HALF % FORM.block_rows == 0:
+        gate = _scale_at(scales_ptr, part * (BLOCK_N // 2), column, FORM)
+        up = _scale_at(scales_ptr, part * (BLOCK_N // 2) + HALF, column, FORM)
+        scales = tl.where(tl.arange(0, BLOCK_N) & 8 == 0, gate, up)
+    elif not FORM.swiglu and FORM.block_rows % BLOCK_N == 0:
+        scales = _scale_at(scales_ptr, part * BLOCK_N, column, FORM).broadcast_to(BLOCK_N)
+    else:
+        scales = _scale_at(scales_ptr, _weight_rows(part, FORM, BLOCK_N), column, FORM)
+    return scales
+
+
+@kernel()
+def _sum_products(
+    operands: Block,
+    part: Block,
+    x_row: Block,
+    is_pair: Block,
+    FORM: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    x_ptr, x_scales_ptr, weight_ptr, scales_ptr, out_ptr, out_scales_ptr, order_ptr = pointers
-    slot, part, start, size = tile
-    OUTPUTS: tl.constexpr = SHAPE[0]
-    INPUTS: tl.constexpr = SHAPE[1]
-    ROWS: tl.constexpr = SCALING[0]
-    COLUMNS: tl.constexpr = SCALING[1]
-    X_SCALES: tl.constexpr = SCALING[2]
-    GROUP: tl.constexpr = SCALING[3]
-    pair = tile_pairs(order_ptr, start, size, BLOCK_M)
-    x_row = (pair.to(tl.int32) // SHAPE[2]).to(tl.int64)
-    row = _weight_rows(part, OUTPUTS, SWIGLU, BLOCK_N)[:, None]
-    depth = tl.arange(0, BLOCK_K)
-    weight_ptrs = weight_ptr + (slot * OUTPUTS + row) * INPUTS + depth[None, :]
-    x_ptrs = x_ptr + x_row[None, :] * INPUTS + depth[:, None]
-    is_pair = (tl.arange(0, BLOCK_M) < size)[None, :]
-    if scales_ptr is not None:
-        scales_ptr += slot * ((OUTPUTS + ROWS - 1) // ROWS * ((INPUTS + COLUMNS - 1) // COLUMNS))
+) -> Block:
+    """Float32 [`_weight_rows`, pairs], with the scales that change along a row applied."""
+    x_ptr, x_scales_ptr, x_rows, weight_ptr, scales_ptr = operands
+    INPUTS: tl.constexpr = FORM.inputs
+    BLOCK_M: tl.constexpr = x_row.shape[0]
+    HAS_RUNS: tl.constexpr = FORM.block_columns < INPUTS or FORM.x_group > 0
+    # A thread holds two rows of sums. If those are pairs, it needs only two of their scales.
+    PAIRS_DOWN: tl.constexpr = HAS_RUNS and BLOCK_M >= 64 and FORM.x_group > 0
+    depth = tl.arange(0, BLOCK_K)[None, :]
+    weight_ptrs = weight_ptr + _weight_rows(part, FORM, BLOCK_N)[:, None] * INPUTS + depth
+    x_ptrs = x_ptr + x_row[:, None] * INPUTS + depth
 
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    total = tl.zeros((BLOCK_M, BLOCK_N) if PAIRS_DOWN else (BLOCK_N, BLOCK_M), tl.float32)
     for first in tl.range(0, INPUTS, BLOCK_K, num_stages=STAGES):
         if INPUTS % BLOCK_K == 0:
             weight = tl.load(weight_ptrs + first)
-            x = tl.load(x_ptrs + first, mask=is_pair, other=0.0)
+            x = tl.load(x_ptrs + first, mask=is_pair[:, None], other=0.0)
         else:
             inside = depth < INPUTS - first
-            weight = tl.load(weight_ptrs + first, mask=inside[None, :], other=0.0)
-            x = tl.load(x_ptrs + first, mask=is_pair & inside[:, None], other=0.0)
-        if SCALING[4]:
+            weight = tl.load(weight_ptrs + first, mask=inside, other=0.0)
+            x = tl.load(x_ptrs + first, mask=is_pair[:, None] & inside, other=0.0)
+        if FORM.widen:
             x = x.to(tl.float16)
         weight = widen(weight, x.dtype)
-        if COLUMNS < INPUTS or GROUP:
-            scales = load_scales(scales_ptr, row, first, INPUTS, ROWS, COLUMNS)
-            if GROUP:
-                scales *= tl.load(x_scales_ptr + first // GROUP * x_rows + x_row)[None, :]
-            total += tl.dot(weight, x, input_precision="ieee") * scales
+        if HAS_RUNS:
+            scales = _block_scales(scales_ptr, part, first, FORM, BLOCK_N)
+            x_scales = tl.full((BLOCK_M,), 1.0, tl.float32)
+            if FORM.x_group > 0:
+                x_scales = tl.load(x_scales_ptr + first // FORM.x_group * x_rows + x_row)
+            if PAIRS_DOWN:
+                total += tl.dot(x, weight.T) * (x_scales[:, None] * scales[None, :])
+            else:
+                product = tl.dot(weight, x.T, input_precision="ieee")
+                total += product * (scales[:, None] * x_scales[None, :])
         else:
-            total = tl.dot(weight, x, total, input_precision="ieee")
-    release_next(CHAINED)  # any earlier, and waiting programs crowd out working ones
+            total = tl.dot(weight, x.T, total, input_precision="ieee")
+    if PAIRS_DOWN:
+        total = total.T
+    if scales_ptr is not None and not HAS_RUNS:
+        total *= _block_scales(scales_ptr, part, 0, FORM, BLOCK_N)[:, None]
+    return total
 
-    if scales_ptr is not None and not (COLUMNS < INPUTS or GROUP):
-        total *= tl.load(scales_ptr + row // ROWS)
-    if X_SCALES == "one":
-        total *= tl.load(x_scales_ptr)
-    elif X_SCALES == "by slot":
-        total *= tl.load(x_scales_ptr + slot)
-    elif X_SCALES == "by row":
-        total *= tl.load(x_scales_ptr + x_row)[None, :]
-    if SWIGLU:
+
+@kernel()
+def _store_tile(
+    total: Block,
+    out_ptr: Pointer,
+    out_scale_ptr: Pointer,
+    part: Block,
+    pair: Block,
+    is_pair: Block,
+    FORM: tl.constexpr,
+) -> None:
+    BLOCK_N: tl.constexpr = total.shape[0]
+    BLOCK_M: tl.constexpr = total.shape[1]
+    if FORM.swiglu:
         gate, up = total.reshape(BLOCK_N // 16, 2, 8, BLOCK_M).permute(0, 2, 3, 1).split()
         total = gated(gate, up).reshape(BLOCK_N // 2, BLOCK_M)
-    if out_scales_ptr is not None:
-        out_scales_ptr += slot
-    WIDTH: tl.constexpr = OUTPUTS // 2 if SWIGLU else OUTPUTS
+    WIDTH: tl.constexpr = FORM.outputs // 2 if FORM.swiglu else FORM.outputs
     column = part * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
     out_ptrs = out_ptr + pair[None, :] * WIDTH + column
-    store_scaled(out_ptrs, total, is_pair & (column < WIDTH), out_scales_ptr)
+    store_scaled(out_ptrs, total, is_pair[None, :] & (column < WIDTH), out_scale_ptr)
 
 
 @kernel("x_rows")
@@ -135,25 +177,35 @@ def _grouped_matmul_kernel(
     counts_ptr: Pointer,
     SLOTS: tl.constexpr,
     BLOCK_SLOTS: tl.constexpr,
-    SHAPE: tl.constexpr,
-    SCALING: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    FORM: tl.constexpr,
     SIZES: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    pointers = x_ptr, x_scales_ptr, weight_ptr, scales_ptr, out_ptr, out_scales_ptr, order_ptr
     await_inputs(CHAINED)
-    PARTS: tl.constexpr = (SHAPE[0] + BLOCK_N - 1) // BLOCK_N
-    tile = find_tile(slots_ptr, counts_ptr, SLOTS, BLOCK_SLOTS, SIZES[0], PARTS)
+    PARTS: tl.constexpr = (FORM.outputs + BLOCK_N - 1) // BLOCK_N
+    slot, part, start, size = find_tile(slots_ptr, counts_ptr, SLOTS, BLOCK_SLOTS, SIZES[0], PARTS)
+    weight_ptr += slot * FORM.outputs * FORM.inputs
+    if scales_ptr is not None:
+        scales_ptr += slot * FORM.scales_per_slot
+    if out_scales_ptr is not None:
+        out_scales_ptr += slot
+    operands = x_ptr, x_scales_ptr, x_rows, weight_ptr, scales_ptr
+
     for index in tl.static_range(len(SIZES) - 1):
-        if (tile[3] <= SIZES[index]) & (tile[3] > SIZES[index + 1]):
-            _multiply_tile(
-                pointers, tile, x_rows, SHAPE, SCALING, SWIGLU,
-                SIZES[index], BLOCK_N, BLOCK_K, STAGES, CHAINED,
-            )  # fmt: skip
+        if (size <= SIZES[index]) & (size > SIZES[index + 1]):
+            pair = tile_pairs(order_ptr, start, size, SIZES[index])
+            is_pair = tl.arange(0, SIZES[index]) < size
+            x_row = (pair.to(tl.int32) // FORM.pairs_per_row).to(tl.int64)
+            total = _sum_products(operands, part, x_row, is_pair, FORM, BLOCK_N, BLOCK_K, STAGES)
+            release_next(CHAINED)  # any earlier, and waiting programs crowd out working ones
+            if FORM.x_scale_by_row:
+                total *= tl.load(x_scales_ptr + x_row)[None, :]
+            elif x_scales_ptr is not None and FORM.x_group == 0:
+                total *= tl.load(x_scales_ptr + slot * FORM.x_scale_by_slot)
+            _store_tile(total, out_ptr, out_scales_ptr, part, pair, is_pair, FORM)
 
 
 def grouped_matmul(
@@ -177,26 +229,18 @@ def grouped_matmul(
     run = scales and scales.run_length(input_group(x))
     input_bytes = 2 if needs_widening(x) else values.itemsize
     tiles = choose_tiles(groups, weight, input_bytes, run, hardware(weight.device))
-    x_scales, x_scaling = _input_scales(x)
     launch(
         _grouped_matmul_kernel,
         (groups.most_tiles(tiles.pairs[0]) * cdiv(outputs, tiles.outputs),),
         values,
-        x_scales,
+        _scales_of(x),
         kernel_view(weight, values.dtype),
         scales and scales.grid,
         out,
         out_scales,
         len(values),
         **groups.arguments(),
-        SHAPE=(outputs, inputs, groups.pairs // len(values)),
-        SCALING=(
-            *(scales.block if scales else (outputs, inputs)),
-            x_scaling,
-            input_group(x) or 0,
-            needs_widening(x),
-        ),
-        SWIGLU=swiglu,
+        FORM=_form_of(x, weight, scales, groups, swiglu),
         SIZES=(*tiles.pairs, 0),
         BLOCK_N=tiles.outputs,
         BLOCK_K=tiles.inputs,
@@ -206,9 +250,29 @@ def grouped_matmul(
     return result
 
 
-def _input_scales(x: Activation) -> tuple[Tensor | None, str]:
+def _scales_of(x: Activation) -> Tensor | None:
     if not isinstance(x, Fp8Tensor):
-        return None, "none"
-    if x.group:
-        return x.scale.T.contiguous(), "by group"
-    return x.scale, "by row" if x.per_token else "by slot" if len(x.scale) > 1 else "one"
+        return None
+    return x.scale.T.contiguous() if x.group else x.scale
+
+
+def _form_of(
+    x: Activation, weight: Tensor, scales: WeightScales | None, groups: Groups, swiglu: bool
+) -> _Form:
+    _, outputs, inputs = weight.shape
+    block_rows, block_columns = scales.block if scales else (outputs, inputs)
+    is_ungrouped = isinstance(x, Fp8Tensor) and not x.group
+    x_scale_shape = x.scale.shape if isinstance(x, Fp8Tensor) else ()
+    return _Form(
+        outputs=outputs,
+        inputs=inputs,
+        swiglu=swiglu,
+        pairs_per_row=groups.pairs // len(values_of(x)),
+        block_rows=block_rows,
+        block_columns=block_columns,
+        scales_per_slot=cdiv(outputs, block_rows) * cdiv(inputs, block_columns),
+        x_group=input_group(x) or 0,
+        x_scale_by_row=is_ungrouped and len(x_scale_shape) == 2,
+        x_scale_by_slot=int(x_scale_shape == (groups.num_slots,)),
+        widen=needs_widening(x),
+    )

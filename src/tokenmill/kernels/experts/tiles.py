@@ -1,11 +1,13 @@
 """The tiles of the grouped matmul, for any shape of experts and any card."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from tokenmill.kernels.experts.groups import Groups
-from tokenmill.kernels.launch import Hardware
+from tokenmill.kernels.launch import Hardware, cdiv
+
+_FOR_SUMS = 2048  # bytes of shared memory that reductions take beside the operands
 
 
 @dataclass(frozen=True)
@@ -16,10 +18,37 @@ class Tiles:
     stages: int
     warps: int
 
+    def shared_bytes(self, weight_bytes: int, input_bytes: int) -> int:
+        stage = self.inputs * (self.outputs * weight_bytes + self.pairs[0] * input_bytes)
+        # Weights that must be widened first take room for one more tile.
+        spare = self.inputs * self.outputs * input_bytes * (weight_bytes < input_bytes)
+        return self.stages * stage + spare + _FOR_SUMS
+
 
 def choose_tiles(
     groups: Groups, weight: Tensor, input_bytes: int, run: int | None, card: Hardware
 ) -> Tiles:
-    if groups.usual_size <= 8:
-        return Tiles((16,), 64, run or 256 // input_bytes, 4, 4)
-    return Tiles((64, 16), 128, run or 128 // input_bytes, 3, 4)
+    """`run` is the number of columns under one scale, if scales change along a row."""
+    (_, outputs, inputs), size = weight.shape, groups.usual_size
+    is_narrow = groups.order is None and groups.padded_pairs * cdiv(outputs, 64) <= card.processors
+    is_direct = run is None and weight.itemsize == input_bytes < 4
+    pairs: tuple[int, ...]
+    if is_narrow:  # processors stay idle, so each busy one keeps many loads in flight
+        pairs, rows, row_bytes, stages, warps = (16,), 64, 256, 6, 4
+    elif size <= 16:
+        pairs, rows, row_bytes, stages, warps = (16 if size <= 8 else 32,), 64, 256, 4, 4
+    elif size <= 32 or run or input_bytes == 4:
+        # Small enough that programs share a processor: one scales its sums while another adds.
+        pairs, rows, row_bytes, stages, warps = (64,), 128, 128, 3 if run else 4, 4
+    elif size > 128 and is_direct and inputs * input_bytes > 1024 and card.capability == 90:
+        pairs, rows, row_bytes, stages, warps = (256, 128, 32), 128, 128, 4, 8
+    else:
+        pairs, rows, row_bytes, stages, warps = (128, 32), 128, 128, 3, 8
+
+    tiles = Tiles(pairs, rows, run or row_bytes // input_bytes, stages, warps)
+    while tiles.shared_bytes(weight.itemsize, input_bytes) > card.shared_memory:
+        if tiles.stages > 2:
+            tiles = replace(tiles, stages=tiles.stages - 1)
+        else:
+            tiles = replace(tiles, inputs=tiles.inputs // 2)
+    return tiles
