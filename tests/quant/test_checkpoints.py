@@ -29,14 +29,17 @@ FP8_GAPS = {
     "ct-llama-fp8-static-kvfp8": 0.055,
     "ct-qwen3-fp8-block": 0.080,
     "hf-qwen3-fp8-finegrained": 0.060,
+    "modelopt-mixtral-fp8": 0.036,
+    "ct-qwen3moe-fp8-dynamic": 0.030,
+    "hf-qwen3moe-fp8-finegrained": 0.035,
 }
-NVFP4_GAPS = {"modelopt-llama-nvfp4": 0.14, "ct-llama-nvfp4": 0.16}
-DENSE = [*FP8_GAPS, *NVFP4_GAPS, "ct-qwen3-nvfp4a16", "ct-llama-w4a16"]
+NVFP4_GAPS = {"modelopt-llama-nvfp4": 0.14, "ct-llama-nvfp4": 0.16, "modelopt-qwen3moe-nvfp4": 0.14}
+SHARED = [*FP8_GAPS, *NVFP4_GAPS, "ct-qwen3-nvfp4a16", "ct-llama-w4a16"]
 OWN_SAMPLES = sorted(path.parent.name for path in SAMPLES.glob("*/config.json"))
 
 
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-4), ("bfloat16", 0.03)])
-@pytest.mark.parametrize("name", DENSE)
+@pytest.mark.parametrize("name", SHARED)
 def test_weights_only(checkpoints, name, dtype, tolerance, device):
     """Q7: in FP8, q, k and v have unequal scales, as have gate and up."""
     assert error_of(checkpoints / name, device, dtype=dtype, **WEIGHTS_ONLY) < tolerance
@@ -104,6 +107,7 @@ def test_config_json_of_modelopt_0_31_is_enough_without_a_method(tmp_path):
         ("hf-qwen3-fp8-finegrained", "fp8", "float32"),
         ("modelopt-llama-nvfp4", "nvfp4", "float32"),
         ("ct-llama-w4a16", "int4", "float32"),
+        ("modelopt-mixtral-fp8", "fp8", "float32"),
     ],
 )
 def test_random_weights_take_the_formats_of_the_real_ones(checkpoints, name, weights, cache):

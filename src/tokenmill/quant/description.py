@@ -1,9 +1,10 @@
 """One description of a model's quantization, whoever produced it."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
-from tokenmill.quant.modules import Modules
+from tokenmill.quant.modules import EVERY_MODULE, Modules
 from tokenmill.quant.schemes.base import Scheme
 
 Rule = tuple[Modules, Scheme]
@@ -23,7 +24,10 @@ class Quantization:
         return None if module in self.excluded else self.scheme_unless_excluded(module)
 
     def scheme_unless_excluded(self, module: str) -> Scheme | None:
-        return next((scheme for modules, scheme in self.rules if module in modules), None)
+        """A rule for the module's own name comes before one for its stack, or another spelling."""
+        own = (s for modules, s in self.rules if modules != EVERY_MODULE and modules.lists(module))
+        other = (scheme for modules, scheme in self.rules if module in modules)
+        return next(chain(own, other), None)
 
     @property
     def stored_formats(self) -> list[str]:

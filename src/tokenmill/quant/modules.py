@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
+from itertools import permutations, repeat
+from typing import NamedTuple, Self
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 # transformers renames modules as it loads and saves, so a config and its tensors can disagree.
@@ -15,6 +17,37 @@ _SAME_PREFIXES = (
         for part in ("visual", "vision_tower", "vision_model", "multi_modal_projector")
     ),
 )
+_SAME_BLOCKS = ("mlp", "block_sparse_moe")
+_SAME_PROJECTIONS = (("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2"))
+_EXPERT = r"experts\.\d+"
+
+
+class _Alias(NamedTuple):
+    """Another name for a module. It is tried only if some entry holds `sign`."""
+
+    sign: str
+    old: re.Pattern[str]
+    new: str
+
+
+def _aliases() -> Iterator[tuple[str, str, str]]:
+    for prefixes in _SAME_PREFIXES:
+        for old, new in permutations(prefixes, 2):
+            yield "language_model" * ("language_model" in new), f"^{re.escape(old)}", new
+    for old, new in permutations(_SAME_BLOCKS):
+        yield new, rf"\.{old}\.experts\.", f".{new}.experts."
+    for spellings in _SAME_PROJECTIONS:
+        for old, new in permutations(spellings):
+            yield new, rf"({_EXPERT})\.{old}$", rf"\1.{new}"
+    # What holds an expert's projection: its stack, the expert, and all the experts.
+    yield "input_linear", rf"{_EXPERT}\.(gate_proj|up_proj|w1|w3)$", "input_linear"
+    yield "output_linear", rf"{_EXPERT}\.(down_proj|w2)$", "output_linear"
+    yield "experts", rf"{_EXPERT}(\.\w+)$", r"experts\1"
+    yield "experts", rf"({_EXPERT})\.\w+$", r"\1"
+    yield "experts", rf"{_EXPERT}$", "experts"
+
+
+_ALIASES = [_Alias(sign, re.compile(old), new) for sign, old, new in _aliases()]
 
 
 @dataclass(frozen=True)
@@ -31,10 +64,22 @@ class Modules:
         return type(self)(self.names | other.names, self.patterns + other.patterns)
 
     def __contains__(self, module: str) -> bool:
-        return any(
-            name in self.names or any(pattern.match(name) for pattern in self.patterns)
-            for name in _spellings(module)
-        )
+        return any(map(self.lists, self._spellings(module)))
+
+    def lists(self, name: str) -> bool:
+        """By this very name."""
+        return name in self.names or any(map(re.Pattern.match, self.patterns, repeat(name)))
+
+    def _spellings(self, module: str) -> set[str]:
+        spellings = {module}
+        for _, old, new in self._aliases:
+            spellings |= {old.sub(new, name) for name in spellings if old.search(name)}
+        return spellings
+
+    @cached_property
+    def _aliases(self) -> list[_Alias]:
+        entries = " ".join([*self.names, *(each.pattern for each in self.patterns)])
+        return [alias for alias in _ALIASES if alias.sign in entries]
 
 
 def _with_parts(entries: Iterable[str]) -> Iterator[str]:
@@ -43,14 +88,6 @@ def _with_parts(entries: Iterable[str]) -> Iterator[str]:
         for fused, parts in _FUSED.items():
             if fused in entry:
                 yield from (entry.replace(fused, part) for part in parts)
-
-
-def _spellings(module: str) -> set[str]:
-    spellings = {module}
-    for prefixes in _SAME_PREFIXES:
-        if own := next(filter(module.startswith, prefixes), None):
-            spellings |= {prefix + module.removeprefix(own) for prefix in prefixes}
-    return spellings
 
 
 EVERY_MODULE = Modules.of(patterns=[""])

@@ -22,4 +22,5 @@ def read_awq(config: Section) -> Quantization:
 
 
 def _anywhere(entry: str) -> str:
-    return f".*{re.escape(entry)}"
+    """It must end where a word of the name does: "gate" means routers, and not `gate_proj`."""
+    return rf".*{re.escape(entry)}(?:$|(?=\.)|(?<=[._]))"

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tokenmill.kernels.fp4 import BLOCK
 from tokenmill.quant.description import Quantization, Rule
-from tokenmill.quant.modules import EVERY_MODULE, OUTPUT_LAYER, Modules
+from tokenmill.quant.modules import EVERY_MODULE, OUTPUT_LAYER
 from tokenmill.quant.readers.section import Section
 from tokenmill.quant.schemes.base import Scheme
 from tokenmill.quant.schemes.fp4 import Nvfp4Scheme, Nvfp4Spelling
@@ -72,14 +72,9 @@ def _mixed_rules(config: Section) -> tuple[Rule, ...]:
     for name in layers:
         names_by_scheme[_scheme(layers.section(name))].append(name)
     return tuple(
-        (config.modules("quantized_layers", _glob, names) | _experts_among(names), scheme)
+        (config.modules("quantized_layers", _glob, names), scheme)
         for scheme, names in names_by_scheme.items()
     )
-
-
-def _experts_among(names: list[str]) -> Modules:
-    """One entry can stand for all of a layer's experts."""
-    return Modules.of(patterns=[re.escape(f"{n}.") for n in names if n.endswith(".experts")])
 
 
 def _has_fp8_cache(config: Section) -> bool:

@@ -10,6 +10,8 @@ from tokenmill.quant.formats.int4 import GROUP_UNIT
 from tokenmill.quant.modules import Modules
 
 T = TypeVar("T")
+# It means the same in every syntax. Thousands of these must not each be tried on every module.
+_ONE_EXPERT = re.compile(r"model\.layers\.\d+\.\w+\.experts\.\d+\.(\w+_proj|w\d)")
 
 
 class Section:
@@ -99,7 +101,7 @@ class Section:
         """The list under `key`, or `entries` of it. `to_regex` gives None for an exact name."""
         names, patterns = [], Modules()
         for entry in self.names(key) if entries is None else entries:
-            if (regex := to_regex(entry)) is None:
+            if _ONE_EXPERT.fullmatch(entry) or (regex := to_regex(entry)) is None:
                 names.append(entry)
                 continue
             try:
