@@ -1,5 +1,6 @@
 """What `tokenmill quantize` writes and reports."""
 
+import itertools
 import json
 import re
 import shutil
@@ -71,7 +72,11 @@ def edited(model, folder, name, edit):
 
 @pytest.mark.parametrize("weights", ["fp8", "nvfp4"])
 @pytest.mark.parametrize(
-    "family, overrides", [("llama", {"tie_word_embeddings": True}), ("qwen2", {}), ("qwen3", {})]
+    "family, overrides",
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        *((family, {}) for family in ("qwen2", "qwen3", "mixtral", "qwen2_moe", "granitemoe")),
+    ],
 )
 def test_it_writes_the_numbers_of_quantizing_on_load(
     tokenmill, tmp_path, out, monkeypatch, weights, family, overrides
@@ -96,6 +101,7 @@ def test_it_writes_the_numbers_of_quantizing_on_load(
         ("ct-llama-fp8-dynamic", "--format fp8"),
         ("ct-llama-nvfp4", "--format nvfp4 --calibration text.jsonl"),
         ("ct-qwen3-nvfp4a16", "--format nvfp4"),
+        ("ct-qwen3moe-fp8-dynamic", "--format fp8"),
     ],
 )
 def test_it_writes_what_the_formats_own_producer_does(
@@ -103,13 +109,14 @@ def test_it_writes_what_the_formats_own_producer_does(
 ):
     config = json.loads((checkpoints / sample / "config.json").read_text())
     theirs = config.pop("quantization_config")
-    folder = write_tiny_chat_model(tmp_path / "model", family=config["model_type"])
+    experts = {"num_experts": config["num_local_experts"]} if "moe" in sample else {}
+    folder = write_tiny_chat_model(tmp_path / "model", family=config["model_type"], **experts)
     assert tokenmill("quantize", folder, out, *flags.split(), *QUICK).code == 0
 
     def agrees(ours, theirs):
         if isinstance(ours, dict):
             return all(agrees(ours[key], theirs[key]) for key in ours)
-        return ours == theirs
+        return sorted(ours) == sorted(theirs) if isinstance(ours, list) else ours == theirs
 
     def layout(folder):
         tensors = load_file(folder / "model.safetensors").items()
@@ -149,6 +156,35 @@ def test_calibrated_scales_fit_the_values_inside_transformers(tokenmill, model, 
             )
         else:
             assert 448 * tensors[name].item() == pytest.approx(2 * peak, 1e-4)
+
+
+def test_experts_share_an_input_scale_though_some_are_never_reached(
+    tokenmill, tmp_path, out, text, device
+):
+    sizes = {"num_local_experts": 40, "num_experts_per_tok": 1, "num_hidden_layers": 1}
+    model = write_tiny_chat_model(tmp_path / "model", family="granitemoe", **sizes)
+    flags = "--format", "nvfp4", "--calibration", text, "--device", device, "--dtype", "float32"
+    result = tokenmill("quantize", model, out, *flags)
+    assert result.code == 0 and "transformers reads this model's experts only" in result.err
+    assert 0 < figure("KL divergence", result.out) < 0.5
+
+    reference, calls = load_reference(model), []
+    experts = reference.model.layers[0].block_sparse_moe
+    experts.register_forward_pre_hook(lambda _, x: calls.append(x[0][0]))
+    for ids in Tokenizer(model, trust_remote_code=False).encode_batch(TEXTS):
+        reference(torch.tensor([ids]))
+    x, original = torch.cat(calls), load_file(model / "model.safetensors")
+    block = "model.layers.0.block_sparse_moe"
+    chosen = (x @ original[f"{block}.router.layer.weight"].T).argmax(dim=1)
+    gate, up = (original[f"{block}.input_linear.weight"][chosen] @ x[..., None]).chunk(2, dim=1)
+    peaks = {"gate": x, "up": x, "down": gate * gate.sigmoid() * up}
+
+    written = load_file(out / "model.safetensors")
+    assert len(chosen.unique()) < 40
+    for expert, part in itertools.product(range(40), peaks):
+        scale = written[f"{block}.experts.{expert}.{part}_proj.input_global_scale"].item()
+        assert 6 * 448 / scale == pytest.approx(peaks[part].abs().max().item(), 1e-4)
+    assert quantization_of(out)["ignore"] == ["lm_head", f"{block}.router.layer"]
 
 
 def test_each_step_of_quantization_shows_in_the_report(tokenmill, model, tmp_path, device):

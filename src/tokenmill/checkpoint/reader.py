@@ -64,7 +64,7 @@ class CheckpointReader(WeightReader):
         self._files = files
         self.tensors = Unstacked(files)
         self._holders = {name.rpartition(".")[0] for name in files.names}
-        self._modules = {each for holder in self._holders for each in _with_parents(holder)}
+        self._prefixes = {each for holder in self._holders for each in _with_parents(holder)}
         self._on_bytes = on_bytes
         # Older checkpoints store RoPE's frequencies, which the config determines.
         self._unread = {name for name in files.names if ".rotary_emb." not in name}
@@ -73,7 +73,7 @@ class CheckpointReader(WeightReader):
         return self.stored_name(name) in self._files
 
     def has_module(self, name: str) -> bool:
-        return name in self._modules
+        return name in self._prefixes
 
     def has_tensors_of(self, module: str) -> bool:
         """Of its own, and not of its children."""

@@ -11,13 +11,17 @@ from tokenmill.tools.corpus import Sample
 from tokenmill.tools.logits import Scorer
 from tokenmill.tools.progress import progress_bar
 from tokenmill.tools.quantize.schemes import largest_magnitude
-from tokenmill.tools.quantize.survey import Survey
+from tokenmill.tools.quantize.survey import Survey, first_modules
 from tokenmill.tools.quantize.taps import tap_input
 
 
 @dataclass(frozen=True)
 class Peaks:
-    """Float32 [] on the CPU, by the checkpoint's module. Fused modules go by the first."""
+    """Float32 [] on the CPU, by the checkpoint's module. Fused modules go by the first.
+
+    A layer's experts share one peak: a text reaches some of them seldom or never, and a scale
+    from so few tokens would clip the next ones.
+    """
 
     inputs: dict[str, Tensor] = field(default_factory=dict)
     keys: dict[str, Tensor] = field(default_factory=dict)  # as cached: after any norm, and RoPE
@@ -37,9 +41,9 @@ def calibrate(scorer: Scorer, survey: Survey, sample: Sample) -> Peaks:
         return x
 
     peaks = Peaks()
-    for layer in survey.linears:
-        tap = partial(record, "inputs", peaks.inputs, layer.modules[0])
-        tap_input(scorer.model, layer.path, tap)
+    leaders = first_modules(survey.linears)
+    for path, module in leaders.items():
+        tap_input(scorer.model, path, partial(record, "inputs", peaks.inputs, module))
     with progress_bar("Calibrating", sample.tokens, "tok") as progress:
         for sequence in sample.sequences:
             scorer.hidden(sequence)
@@ -48,4 +52,6 @@ def calibrate(scorer: Scorer, survey: Survey, sample: Sample) -> Peaks:
                 record("keys", peaks.keys, module, keys)
                 record("values", peaks.values, module, values)
             progress.update(len(sequence))
+    for layer in survey.linears:
+        peaks.inputs[layer.modules[0]] = peaks.inputs[leaders[layer.path]]
     return peaks

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tokenmill.checkpoint.tensors import TensorFiles
+from tokenmill.checkpoint.stacks import Unstacked
 from tokenmill.errors import ModelError
 from tokenmill.tools.progress import progress_bar
 from tokenmill.tools.quantize.schemes import Scheme, largest_magnitude
@@ -15,13 +15,24 @@ from tokenmill.tools.quantize.survey import FusedLayer
 
 
 class Conversion:
-    """Quantizes `layers`, and keeps every other tensor as it is."""
+    """Quantizes `layers`, stacked experts singly, and keeps every other tensor as it is."""
 
-    def __init__(self, files: TensorFiles, scheme: Scheme, layers: Sequence[FusedLayer]) -> None:
-        self._files, self._scheme, self._layers = files, scheme, layers
-        quantized = {f"{module}.weight" for layer in layers for module in layer.modules}
-        self._kept = sorted(files.names - quantized)
-        self._peaks: dict[str, Tensor] = {}
+    def __init__(self, tensors: Unstacked, scheme: Scheme, layers: Sequence[FusedLayer]) -> None:
+        self._tensors, self._files = tensors, tensors.files
+        self._scheme, self._layers = scheme, layers
+        weights = (f"{module}.weight" for layer in layers for module in layer.modules)
+        self._kept = sorted(self._files.names - set(map(tensors.stored_name, weights)))
+
+    @property
+    def plain_modules(self) -> list[str]:
+        """Those with a matrix that is kept, which a loader could take for a quantized layer."""
+        return [
+            name.removesuffix(".weight")
+            for name in self._kept
+            if name.endswith(".weight")
+            and len(self._files.shape(name)) == 2
+            and "embed_tokens" not in name
+        ]
 
     @property
     def least_bytes(self) -> int:
@@ -34,8 +45,7 @@ class Conversion:
         with progress_bar("Checking weights", self._files.total_bytes, "B") as progress:
             for name in sorted(self._files.names):
                 tensor = self._files.read(name)
-                self._peaks[name] = largest_magnitude(tensor)
-                if not self._peaks[name].isfinite():
+                if not largest_magnitude(tensor).isfinite():
                     raise ModelError(f"tensor {name} in {self._files.folder} holds NaN or infinity")
                 progress.update(tensor.nbytes)
 
@@ -47,10 +57,10 @@ class Conversion:
                 yield {name: tensor}
                 progress.update(tensor.nbytes)
             for layer in self._layers:
-                peak = torch.stack([self._peaks[f"{each}.weight"] for each in layer.modules]).amax()
+                weights = [self._tensors.read(f"{module}.weight") for module in layer.modules]
+                peak = torch.stack([largest_magnitude(each) for each in weights]).amax()
                 input_peak = input_peaks[layer.modules[0]] if input_peaks else None
-                for module in layer.modules:
-                    weight = self._files.read(f"{module}.weight")
+                for module, weight in zip(layer.modules, weights, strict=True):
                     yield under(module, self._scheme.encode(weight.to(device), peak, input_peak))
                     progress.update(weight.nbytes)
 

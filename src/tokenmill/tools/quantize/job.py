@@ -74,13 +74,15 @@ class QuantizeJob:
         with TensorFiles(source.folder) as files:
             found = survey(source.config, files)
             layers, unfit = self._sort_by_fit(found)
-            conversion = Conversion(files, scheme, layers)
+            _warn_of_unstacking(found, source.config.model_type)
+            conversion = Conversion(found.tensors, scheme, layers)
             self._destination.check_room(conversion.least_bytes)
             conversion.check_weights()
             peaks = self._calibrate(found)
             with self._destination.writing() as folder, computing_on(self._device):
                 write_shards(folder, self._tensors(conversion, peaks))
-                self._write_small_files(folder, ignore=["lm_head", *unfit])
+                plain = dict.fromkeys(["lm_head", *unfit, *conversion.plain_modules])
+                self._write_small_files(folder, ignore=list(plain))
         numbers = scheme.describe(calibrated=self._calibrates_inputs)
         numbers += ", FP8 KV cache" if self._recipe.kv_cache else ""
         sizes = map(_weight_bytes, (source.folder, self._destination.path))
@@ -189,6 +191,16 @@ class QuantizeJob:
             copy = folder / path.relative_to(self._source.folder)
             copy.parent.mkdir(exist_ok=True)
             copy.write_bytes(read_bytes(path))
+
+
+def _warn_of_unstacking(found: Survey, model_type: str) -> None:
+    """transformers joins single experts for the other families, under their usual names."""
+    weights = (f"{layer.modules[0]}.weight" for layer in found.linears)
+    if model_type in ("granitemoe", "mixtral") and any(map(found.tensors.share_of, weights)):
+        logger.warning(
+            "the experts are written singly, as the format requires. tokenmill loads them, but "
+            "transformers reads this model's experts only stacked, as the original has them"
+        )
 
 
 def _weight_bytes(folder: Path) -> int:

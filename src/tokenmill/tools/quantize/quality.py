@@ -14,7 +14,7 @@ from tokenmill.models.cost import format_name
 from tokenmill.tools.comparison import Baseline, Comparison
 from tokenmill.tools.corpus import Sample
 from tokenmill.tools.logits import Scorer, open_scorer
-from tokenmill.tools.quantize.survey import FusedLayer
+from tokenmill.tools.quantize.survey import FusedLayer, first_modules
 from tokenmill.tools.quantize.taps import tap_input
 
 _NAME = "the quantized model"
@@ -56,6 +56,6 @@ def round_inputs_to_fp4(scorer: Scorer, folder: Path, layers: Sequence[FusedLaye
         return decode_fp4(*quantize_fp4_reference(x, scale), scale).to(x.dtype)
 
     with TensorFiles(folder) as files:
-        for layer in layers:
-            scale = 1 / files.read(f"{layer.modules[0]}.input_global_scale")
-            tap_input(scorer.model, layer.path, partial(rounded, scale.to(scorer.device)))
+        for path, module in first_modules(layers).items():
+            scale = 1 / files.read(f"{module}.input_global_scale")
+            tap_input(scorer.model, path, partial(rounded, scale.to(scorer.device)))

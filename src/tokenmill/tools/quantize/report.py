@@ -13,10 +13,12 @@ _MODULES_NAMED = 3
 def format_written(written: Written, folder: Path) -> str:
     before, after = written.bytes_before, written.bytes_after
     count = sum(len(layer.modules) for layer in written.layers)
+    has_experts = any(".experts." in layer.path for layer in written.layers)
+    kept = "embeddings, routers and lm_head" if has_experts else "embeddings and lm_head"
     rows = {
         "Wrote": str(folder),
         "Format": written.numbers,
-        "Layers": f"{count} quantized; embeddings and lm_head kept as they were",
+        "Layers": f"{count} quantized; {kept} kept as they were",
     }
     if unfit := written.unfit:
         more = f" and {len(unfit) - _MODULES_NAMED} more" if len(unfit) > _MODULES_NAMED else ""

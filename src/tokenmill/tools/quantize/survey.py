@@ -4,6 +4,7 @@ The model is built without data, which also checks each tensor's name, shape and
 """
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,26 +12,32 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from tokenmill.checkpoint.reader import CheckpointReader
+from tokenmill.checkpoint.stacks import Unstacked
 from tokenmill.checkpoint.tensors import TensorFiles
 from tokenmill.layers.attention import PagedAttention
+from tokenmill.layers.experts import Experts
 from tokenmill.layers.linear import Linear
 from tokenmill.layers.weights import Weights
+from tokenmill.models.base import CausalLM
 from tokenmill.models.factory import FAMILIES
 from tokenmill.quant.description import Quantization
+from tokenmill.quant.experts.in_turn import ExpertsInTurn
+from tokenmill.quant.formats.base import LinearWeight
 from tokenmill.quant.formats.plain import PlainWeight
 
 
 @dataclass(frozen=True)
 class FusedLayer:
-    path: str  # in tokenmill's model: "layers.0.mlp.gate_up_proj"
+    path: str  # in tokenmill's model: "layers.0.mlp.gate_up_proj"; a layer's experts share theirs
     modules: tuple[str, ...]  # in the checkpoint: "model.layers.0.mlp.gate_proj", and up_proj
     shape: tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Survey:
-    linears: list[FusedLayer]  # all but the output layer
+    linears: list[FusedLayer]  # with each expert's, but neither routers nor the output layer
     attentions: dict[int, str]  # the checkpoint's attention modules, by layer
+    tensors: Unstacked  # has the weight of each of those modules under its own name
 
 
 def survey(config: PreTrainedConfig, files: TensorFiles) -> Survey:
@@ -38,9 +45,8 @@ def survey(config: PreTrainedConfig, files: TensorFiles) -> Survey:
     model = FAMILIES[config.model_type](config, Weights(reader, Quantization()))
     reader.check_all_read()
     linears = [
-        FusedLayer(path, reader.modules_in(module), module.weight.shape)
-        for path, module in model.named_modules()
-        if isinstance(module, Linear) and module is not model.lm_head
+        FusedLayer(path, reader.modules_in(weight), weight.shape)
+        for path, weight in _weights(model)
     ]
     # Attention has no tensors of its own; its module is the one that holds its projections.
     holders = {_parent(each.path): _parent(each.modules[0]) for each in linears}
@@ -49,7 +55,22 @@ def survey(config: PreTrainedConfig, files: TensorFiles) -> Survey:
         for path, module in model.named_modules()
         if isinstance(module, PagedAttention)
     }
-    return Survey(linears, attentions)
+    return Survey(linears, attentions, reader.tensors)
+
+
+def first_modules(layers: Sequence[FusedLayer]) -> dict[str, str]:
+    """By path: of the modules that share an input scale, the one that stands for them all."""
+    return {layer.path: layer.modules[0] for layer in reversed(layers)}
+
+
+def _weights(model: CausalLM) -> Iterator[tuple[str, LinearWeight]]:
+    for path, module in model.named_modules():
+        if isinstance(module, Linear) and module is not model.lm_head:
+            yield path, module.weight
+        elif isinstance(module, Experts):
+            for name, held in (("gate_up", module.gate_up), ("down", module.down)):
+                assert isinstance(held, ExpertsInTurn)
+                yield from ((f"{path}.{name}", weight) for weight in held.experts)
 
 
 def _parent(name: str) -> str:
@@ -75,7 +96,7 @@ class _HollowReader(CheckpointReader):
         super().read_into(name, out)
         self._modules[out.untyped_storage()].append(_parent(name))
 
-    def modules_in(self, linear: Linear) -> tuple[str, ...]:
+    def modules_in(self, weight: LinearWeight) -> tuple[str, ...]:
         """The parts of a fused layer are read straight into its one matrix."""
-        assert isinstance(linear.weight, PlainWeight)
-        return tuple(self._modules[linear.weight.values.untyped_storage()])
+        assert isinstance(weight, PlainWeight)
+        return tuple(self._modules[weight.values.untyped_storage()])
