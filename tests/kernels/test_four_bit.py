@@ -3,6 +3,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from tests.support.four_bit import KINDS, nvfp4, packed, random_weight
 from tests.support.numerics import (
     OUTPUT_FORMATS,
     ROUNDING,
@@ -12,41 +13,10 @@ from tests.support.numerics import (
 )
 from tokenmill.kernels.four_bit import four_bit_linear, four_bit_swiglu
 from tokenmill.kernels.four_bit.scratch import decode_weight
-from tokenmill.kernels.four_bit.tiles import tile_int4, tile_nvfp4
+from tokenmill.kernels.four_bit.tiles import tile_nvfp4
 from tokenmill.kernels.fp8 import FP8, quantize_reference, to_fp8
 from tokenmill.kernels.launch import posing_as
 from tokenmill.kernels.swiglu import swiglu_reference
-
-E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
-# INT4's group, with None for whole rows, and whether it has zero points
-KINDS = {"nvfp4": None, "int4": (128, False), "int4 zeros": (32, True), "int4 rows": (None, True)}
-
-
-def packed(codes):
-    return (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8)
-
-
-def nvfp4(codes, block_scales, row_scales, dtype):
-    """The tiles, and the float64 weight."""
-    values = torch.tensor(E2M1, dtype=torch.float64, device=codes.device)[codes]
-    exact = values * block_scales.double().repeat_interleave(16, dim=1) * row_scales[:, None]
-    return tile_nvfp4(packed(codes), block_scales, row_scales, dtype), exact
-
-
-def random_weight(kind, outputs, inputs, dtype, device):
-    codes = torch.randint(16, (outputs, inputs), device=device)
-    if kind == "nvfp4":
-        block_scales = (torch.rand(outputs, inputs // 16, device=device) * 448).to(FP8)
-        row_scales = (0.5 + torch.rand(outputs, device=device)) / (700 * inputs**0.5)
-        return nvfp4(codes, block_scales, row_scales, dtype)
-    group, has_zeros = KINDS[kind]
-    group = group or inputs
-    grid = outputs, -(-inputs // group)
-    scales = ((0.5 + torch.rand(grid, device=device)) / (5 * inputs**0.5)).to(dtype)
-    zeros = torch.randint(16, grid, dtype=torch.uint8, device=device) if has_zeros else None
-    of_column = torch.arange(inputs, device=device) // group
-    exact = (codes.double() - (zeros[:, of_column] if has_zeros else 8)) * scales[:, of_column]
-    return tile_int4(packed(codes), scales, zeros, group, dtype), exact
 
 
 def operands(kind, tokens, outputs, inputs, dtype, device):

@@ -142,7 +142,7 @@ def test_llama_8b_layer_in_a_graph(tokens, monkeypatch):
         assert torch.equal(out, layer.run(x))
 
 
-@pytest.mark.parametrize(
+each_blackwell = pytest.mark.parametrize(
     "capability, shared_memory, instructions",
     [
         (100, 232_448, ["tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale", "tcgen05.cp"]),
@@ -150,16 +150,23 @@ def test_llama_8b_layer_in_a_graph(tokens, monkeypatch):
     ],
     ids=["sm_100", "sm_120"],
 )
-def test_compiles_to_block_scaled_fp4_instructions(capability, shared_memory, instructions):
+
+
+def compile_fp4(*arguments):
     finished = subprocess.run(
-        [sys.executable, "-m", "tests.support.compile_fp4", str(capability), str(shared_memory)],
+        [sys.executable, "-m", "tests.support.compile_fp4", *map(str, arguments)],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
     assert finished.returncode == 0, finished.stderr[-4000:]
-    compiled = json.loads(finished.stdout)
+    return json.loads(finished.stdout)
+
+
+@each_blackwell
+def test_compiles_to_block_scaled_fp4_instructions(capability, shared_memory, instructions):
+    compiled = compile_fp4(capability, shared_memory)
 
     names = sorted(name for name, _, _ in compiled)  # one for each tile, whatever the shape
     assert names == 2 * ["_fp4_matmul_kernel"] + 2 * ["_fp4_quantize_kernel"]
@@ -167,3 +174,14 @@ def test_compiles_to_block_scaled_fp4_instructions(capability, shared_memory, in
         assert shared <= shared_memory
         expected = instructions if name == "_fp4_matmul_kernel" else ["div.rn.f32"]
         assert [each for each in expected if each not in ptx] == []
+
+
+@pytest.mark.slow
+@each_blackwell
+def test_experts_compile_to_them_too(capability, shared_memory, instructions):
+    compiled = compile_fp4(capability, shared_memory, "experts")
+
+    assert max(shared for _, shared, _ in compiled) <= shared_memory
+    matmuls = [ptx for name, _, ptx in compiled if name == "_fp4_grouped_kernel"]
+    assert len(matmuls) == 3
+    assert all(each in ptx for each in instructions for ptx in matmuls)

@@ -9,20 +9,13 @@ from safetensors.torch import load_file
 from tests.support.engines import logits_by_position, start_engine
 from tests.support.numerics import ROUNDING, relative_error
 from tokenmill.kernels.fp4_matmul import FEW_TOKENS, fp4_linear, fp4_linear_reference
-from tokenmill.kernels.launch import INTERPRETER, forcing_triton
+from tokenmill.kernels.launch import forcing_triton
 from tokenmill.quant.formats import nvfp4_native
 from tokenmill.quant.formats.nvfp4 import Nvfp4Weight
 from tokenmill.quant.formats.nvfp4_native import native_nvfp4
 
 pytest.importorskip("triton")
-from tests.support.fp4_dot import provide_block_scaled_dot
-
-
-def pose_as(capability, monkeypatch):
-    """To the choice of a path alone: kernels still compile for the real device."""
-    card = replace(INTERPRETER, capability=capability)
-    monkeypatch.setattr(nvfp4_native, "hardware", lambda device: card)
-    monkeypatch.setattr(nvfp4_native, "_verdicts", {})
+from tests.support.fp4_dot import pose_as, provide_block_scaled_dot
 
 
 @pytest.fixture

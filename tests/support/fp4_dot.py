@@ -1,12 +1,15 @@
 """Running the FP4 matmul without Blackwell, by standing in for its one special operation."""
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
 from tokenmill.kernels import fp4_matmul
-from tokenmill.kernels.launch import hardware
+from tokenmill.kernels.launch import INTERPRETER, hardware
+from tokenmill.quant.formats import nvfp4_native
 
 
 def _unsigned_e4m3(bits):
@@ -33,3 +36,10 @@ def provide_block_scaled_dot(monkeypatch, device):
         monkeypatch.setattr(interpreter, "_e8m0_to_f32", _unsigned_e4m3)
     elif hardware(torch.device(device)).capability < 100:  # Triton 3.6 cannot emulate E4M3 scales
         monkeypatch.setattr(fp4_matmul, "_block_scaled_dot", dot_in_float16)
+
+
+def pose_as(capability, monkeypatch):
+    """To the choice of a path alone: kernels still compile for the real device."""
+    card = replace(INTERPRETER, capability=capability)
+    monkeypatch.setattr(nvfp4_native, "hardware", lambda device: card)
+    monkeypatch.setattr(nvfp4_native, "_verdicts", {})

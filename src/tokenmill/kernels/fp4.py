@@ -26,6 +26,19 @@ def unpack_nibbles(packed: Tensor) -> Tensor:
     return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
 
 
+def without_negative_scales(codes: Tensor, block_scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The same numbers: a negative block scale gives its sign to its codes."""
+    bits = block_scales.view(torch.uint8)
+    blocks = codes.unflatten(1, (-1, BLOCK // 2)) ^ (bits >> 7).mul_(0x88)[..., None]
+    return blocks.flatten(1), (bits & 0x7F).view(FP8)
+
+
+def pad_to_tiles(matrix: Tensor, tile_rows: int, tile_columns: int) -> Tensor:
+    """With zeros, and contiguous."""
+    padding = (0, -matrix.shape[1] % tile_columns, 0, -len(matrix) % tile_rows)
+    return (F.pad(matrix, padding) if any(padding) else matrix).contiguous()
+
+
 def global_scale(x: Tensor) -> Tensor:
     """Float32 [1], under which the largest block scale just fits FP8."""
     return (x.abs().amax().float() / (FP4_MAX * FP8_MAX)).clamp_min(SMALLEST_SCALE).view(1)

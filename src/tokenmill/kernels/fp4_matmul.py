@@ -13,6 +13,7 @@ from tokenmill.kernels.fp4 import BLOCK, decode_fp4, quantize_fp4_reference
 from tokenmill.kernels.fp4_operands import TILE_DEPTH, TILE_ROWS, load_scales, quantize_fp4
 from tokenmill.kernels.launch import (
     Block,
+    Hardware,
     Pointer,
     await_inputs,
     hardware,
@@ -23,6 +24,14 @@ from tokenmill.kernels.launch import (
 )
 
 FEW_TOKENS = 32  # up to here a short tile serves, and beyond it one of `TILE_ROWS`
+
+
+def choose_tile(tokens: int, card: Hardware) -> tuple[int, int]:
+    """The tokens of a tile, and the stages of its loop."""
+    # With few tokens the weights are the whole cost, so more of their tiles are kept in flight.
+    tile_tokens, stages = (FEW_TOKENS, 5) if tokens <= FEW_TOKENS else (TILE_ROWS, 3)
+    stage_bytes = (TILE_ROWS + tile_tokens) * (TILE_DEPTH // 2 + TILE_DEPTH // BLOCK)
+    return tile_tokens, min(stages, card.shared_memory // stage_bytes)
 
 
 def fp4_linear_reference(
@@ -47,6 +56,39 @@ def _block_scaled_dot(a: Block, a_scales: Block, b: Block, b_scales: Block, tota
     return tl.dot_scaled(a, a_scales, "e2m1", tl.trans(b), b_scales, "e2m1", total)
 
 
+@kernel()
+def sum_products(
+    weight: Block,
+    first_row: Block,
+    inputs: Block,
+    first_token: Block,
+    depth_tiles: Block,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> Block:
+    """Float32 [rows, tokens], without global scales. Operands point to codes and block scales."""
+    weight_ptr, weight_scales_ptr = weight
+    x_ptr, x_scales_ptr = inputs
+    token, row = first_token + tl.arange(0, BLOCK_M), first_row + tl.arange(0, BLOCK_N)
+    row_bytes, row_blocks = depth_tiles * (BLOCK_K // 2), depth_tiles * (BLOCK_K // 16)
+    pairs = tl.arange(0, BLOCK_K // 2)[None, :]
+    x_ptrs = x_ptr + token[:, None] * row_bytes + pairs
+    weight_ptrs = weight_ptr + row[:, None] * row_bytes + pairs
+    x_scales_ptr += first_token * row_blocks
+    weight_scales_ptr += first_row * row_blocks
+
+    # The weights take the tensor cores' tall side, which must have 128 rows.
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for step in range(depth_tiles):
+        codes = tl.load(weight_ptrs + step * (BLOCK_K // 2))
+        x = tl.load(x_ptrs + step * (BLOCK_K // 2))
+        scales = load_scales(weight_scales_ptr, step, row_blocks, BLOCK_N, BLOCK_K // 16)
+        x_scales = load_scales(x_scales_ptr, step, row_blocks, BLOCK_M, BLOCK_K // 16)
+        total = _block_scaled_dot(codes, scales, x, x_scales, total)
+    return total
+
+
 @kernel("tokens", "depth_tiles")
 def _fp4_matmul_kernel(
     x_ptr: Pointer,
@@ -68,22 +110,9 @@ def _fp4_matmul_kernel(
     first_token = tl.program_id(0).to(tl.int64) * BLOCK_M
     first_row = tl.program_id(1).to(tl.int64) * BLOCK_N
     token, row = first_token + tl.arange(0, BLOCK_M), first_row + tl.arange(0, BLOCK_N)
-    row_bytes, row_blocks = depth_tiles * (BLOCK_K // 2), depth_tiles * (BLOCK_K // 16)
-    pairs = tl.arange(0, BLOCK_K // 2)[None, :]
-    x_ptrs = x_ptr + token[:, None] * row_bytes + pairs
-    weight_ptrs = weight_ptr + row[:, None] * row_bytes + pairs
-    x_scales_ptr += first_token * row_blocks
-    weight_scales_ptr += first_row * row_blocks
-
+    weight, x = (weight_ptr, weight_scales_ptr), (x_ptr, x_scales_ptr)
     await_inputs(CHAINED)
-    # The weights take the tensor cores' tall side, which must have 128 rows.
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for step in range(depth_tiles):
-        weight = tl.load(weight_ptrs + step * (BLOCK_K // 2))
-        x = tl.load(x_ptrs + step * (BLOCK_K // 2))
-        weight_scales = load_scales(weight_scales_ptr, step, row_blocks, BLOCK_N, BLOCK_K // 16)
-        x_scales = load_scales(x_scales_ptr, step, row_blocks, BLOCK_M, BLOCK_K // 16)
-        total = _block_scaled_dot(weight, weight_scales, x, x_scales, total)
+    total = sum_products(weight, first_row, x, first_token, depth_tiles, BLOCK_M, BLOCK_N, BLOCK_K)
     release_next(CHAINED)
 
     is_row = row < outputs
@@ -105,9 +134,7 @@ def fp4_linear(
 ) -> Tensor:
     """`fp4_linear_reference`, for codes and block scales from `tile_weight`."""
     tokens, outputs = len(x), len(row_scales)
-    # With few tokens the weights are the whole cost, so more of their tiles are kept in flight.
-    tile_tokens, stages = (FEW_TOKENS, 5) if tokens <= FEW_TOKENS else (TILE_ROWS, 3)
-    stage_bytes = (TILE_ROWS + tile_tokens) * (TILE_DEPTH // 2 + TILE_DEPTH // BLOCK)
+    tile_tokens, stages = choose_tile(tokens, hardware(x.device))
     x_codes, x_scales = quantize_fp4(x, input_scale, tile_tokens)
     assert x_codes.shape[1] == codes.shape[1]
     out = x.new_empty(tokens, outputs)
@@ -128,6 +155,6 @@ def fp4_linear(
         BLOCK_M=tile_tokens,
         BLOCK_N=TILE_ROWS,
         BLOCK_K=TILE_DEPTH,
-        num_stages=min(stages, hardware(x.device).shared_memory // stage_bytes),
+        num_stages=stages,
     )
     return out

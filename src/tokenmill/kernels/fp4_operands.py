@@ -8,10 +8,9 @@ The hardware copies those to its tensor memory as they are.
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tokenmill.kernels.fp4 import BLOCK
+from tokenmill.kernels.fp4 import BLOCK, pad_to_tiles, without_negative_scales
 from tokenmill.kernels.fp8 import FP8
 from tokenmill.kernels.launch import (
     Block,
@@ -26,22 +25,15 @@ from tokenmill.kernels.launch import (
 
 TILE_ROWS = 128
 TILE_DEPTH = 256  # values, so 128 bytes of codes
-_QUANTIZED_ROWS = 8  # by one program: a block of 16 for each thread
+QUANTIZED_ROWS = 8  # by one program: a block of 16 for each thread
 
 
 def tile_weight(codes: Tensor, block_scales: Tensor) -> tuple[Tensor, Tensor]:
     """Row-major codes and block scales -> the same, padded and swizzled."""
-    scale_bits = block_scales.view(torch.uint8)
-    # The tensor cores take scales without a sign, so a negative one gives its sign to its codes.
-    codes = codes ^ (scale_bits >> 7).mul_(0x88).repeat_interleave(BLOCK // 2, dim=1)
-    scales = _pad(scale_bits & 0x7F, TILE_DEPTH // BLOCK)
+    codes, block_scales = without_negative_scales(codes, block_scales)  # the cores know no sign
+    scales = pad_to_tiles(block_scales.view(torch.uint8), TILE_ROWS, TILE_DEPTH // BLOCK)
     swizzled = scales.view(len(scales) // TILE_ROWS, 4, 32, -1, 4).permute(0, 3, 2, 1, 4)
-    return _pad(codes, TILE_DEPTH // 2), swizzled.flatten().view(FP8)
-
-
-def _pad(matrix: Tensor, tile_columns: int) -> Tensor:
-    rows, columns = matrix.shape
-    return F.pad(matrix, (0, -columns % tile_columns, 0, -rows % TILE_ROWS)).contiguous()
+    return pad_to_tiles(codes, TILE_ROWS, TILE_DEPTH // 2), swizzled.flatten().view(FP8)
 
 
 @kernel()
@@ -70,6 +62,34 @@ def _round_to_fp4(x: Block) -> Block:
     return code + (size > 5.0).to(tl.int32)
 
 
+@kernel()
+def store_quantized(
+    x: Block,
+    global_scale: Block,
+    codes_ptr: Pointer,
+    scales_ptr: Pointer,
+    row: Block,
+    block: Block,
+    row_blocks: Block,
+    SWIZZLE: tl.constexpr,
+) -> None:
+    """Float32 [n, 16]: blocks whose places in the operand are `row` and `block`."""
+    # Compared as integers, NaN is the largest: it spoils its token instead of passing for zero.
+    largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=1).to(tl.float32, bitcast=True)
+    # Triton's `/` is approximate, and 16-bit inputs often land on a tie.
+    fitting = tl.div_rn(largest, 6.0 * global_scale)
+    scales = tl.clamp(fitting, 2.0**-9, 448.0, tl.PropagateNan.ALL).to(tl.float8e4nv)
+    codes = _round_to_fp4(tl.div_rn(x, (scales.to(tl.float32) * global_scale)[:, None]))
+
+    place = row * row_blocks + block
+    even, odd = tl.split(codes.reshape(x.shape[0], 8, 2))
+    tl.store(codes_ptr + place[:, None] * 8 + tl.arange(0, 8)[None, :], even | odd << 4)
+    if SWIZZLE:
+        run = row // 128 * (row_blocks // 4) + block // 4
+        place = run * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
+    tl.store(scales_ptr + place, scales)
+
+
 @kernel("tokens")
 def _fp4_quantize_kernel(
     x_ptr: Pointer,
@@ -94,21 +114,14 @@ def _fp4_quantize_kernel(
     release_next(CHAINED)
     x = tl.load(x_ptrs, mask=inside[:, None], other=0.0).to(tl.float32)
     global_scale = tl.load(global_scale_ptr)
+    store_quantized(x, global_scale, codes_ptr, scales_ptr, token, block, row_blocks, SWIZZLE)
 
-    # Compared as integers, NaN is the largest: it spoils its token instead of passing for zero.
-    largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=1).to(tl.float32, bitcast=True)
-    # Triton's `/` is approximate, and 16-bit inputs often land on a tie.
-    fitting = tl.div_rn(largest, 6.0 * global_scale)
-    scales = tl.clamp(fitting, 2.0**-9, 448.0, tl.PropagateNan.ALL).to(tl.float8e4nv)
-    codes = _round_to_fp4(tl.div_rn(x, (scales.to(tl.float32) * global_scale)[:, None]))
 
-    place = token * row_blocks + block
-    even, odd = tl.split(codes.reshape(ROWS * BLOCKS, 8, 2))
-    tl.store(codes_ptr + place[:, None] * 8 + tl.arange(0, 8)[None, :], even | odd << 4)
-    if SWIZZLE:
-        run = token // 128 * (row_blocks // 4) + block // 4
-        place = run * 512 + token % 32 * 16 + token % 128 // 32 * 4 + block % 4
-    tl.store(scales_ptr + place, scales)
+def empty_operand(rows: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Codes and block scales."""
+    depth = cdiv(width, TILE_DEPTH) * TILE_DEPTH
+    codes = torch.empty(rows, depth // 2, dtype=torch.uint8, device=device)
+    return codes, codes.new_empty(rows * depth // BLOCK, dtype=FP8)
 
 
 def quantize_fp4(x: Tensor, scale: Tensor, tile_rows: int) -> tuple[Tensor, Tensor]:
@@ -117,12 +130,11 @@ def quantize_fp4(x: Tensor, scale: Tensor, tile_rows: int) -> tuple[Tensor, Tens
     The scales of tiles with fewer than `TILE_ROWS` rows stay in row-major order.
     """
     tokens, width = x.shape
-    rows, depth = cdiv(tokens, tile_rows) * tile_rows, cdiv(width, TILE_DEPTH) * TILE_DEPTH
-    codes = x.new_empty(rows, depth // 2, dtype=torch.uint8)
-    block_scales = x.new_empty(rows * depth // BLOCK, dtype=FP8)
+    rows = cdiv(tokens, tile_rows) * tile_rows
+    codes, block_scales = empty_operand(rows, width, x.device)
     launch(
         _fp4_quantize_kernel,
-        (rows // _QUANTIZED_ROWS, depth // TILE_DEPTH),
+        (rows // QUANTIZED_ROWS, cdiv(width, TILE_DEPTH)),
         x.contiguous(),
         scale,
         codes,
@@ -130,7 +142,7 @@ def quantize_fp4(x: Tensor, scale: Tensor, tile_rows: int) -> tuple[Tensor, Tens
         tokens,
         width,
         SWIZZLE=tile_rows == TILE_ROWS,
-        ROWS=_QUANTIZED_ROWS,
+        ROWS=QUANTIZED_ROWS,
         DEPTH=TILE_DEPTH,
     )
     return codes, block_scales

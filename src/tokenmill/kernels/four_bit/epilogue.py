@@ -9,10 +9,10 @@ from tokenmill.kernels.swiglu import gated
 
 @kernel()
 def own_row_tiles(
-    index: Block, COUNT: tl.constexpr, OUTPUTS: tl.constexpr, SWIGLU: tl.constexpr
+    part: Block, index: Block, COUNT: tl.constexpr, OUTPUTS: tl.constexpr, SWIGLU: tl.constexpr
 ) -> Block:
-    """Those of the COUNT that `program_id(0)` multiplies. Past the end they repeat the last."""
-    tile = tl.program_id(0) * COUNT + index
+    """Those of the COUNT that make up `part` of a weight. Past the end they repeat the last."""
+    tile = part * COUNT + index
     if SWIGLU:  # gate and up tiles alternate, so that one program holds both
         return tl.minimum(tile // 2, OUTPUTS // 32 - 1) + tile % 2 * (OUTPUTS // 32)
     return tl.minimum(tile, (OUTPUTS - 1) // 16)
@@ -20,15 +20,16 @@ def own_row_tiles(
 
 @kernel()
 def load_row_terms(
+    part: Block,
     row_scales_ptr: Pointer,
     bias_ptr: Pointer,
     COUNT: tl.constexpr,
     OUTPUTS: tl.constexpr,
     SWIGLU: tl.constexpr,
 ) -> Block:
-    """The factor and the bias of each of the program's rows."""
+    """The factor and the bias of each of the part's rows."""
     index = tl.arange(0, 16 * COUNT)
-    rows = own_row_tiles(index // 16, COUNT, OUTPUTS, SWIGLU) * 16 + index % 16
+    rows = own_row_tiles(part, index // 16, COUNT, OUTPUTS, SWIGLU) * 16 + index % 16
     factor, bias = tl.full(index.shape, 1.0, tl.float32), tl.zeros(index.shape, tl.float32)
     if row_scales_ptr is not None:
         factor = tl.load(row_scales_ptr + rows, mask=rows < OUTPUTS)
@@ -39,16 +40,18 @@ def load_row_terms(
 
 @kernel()
 def store_outputs(
+    part: Block,
     total: Block,
     row_terms: Block,
     out_ptr: Pointer,
     out_scale_ptr: Pointer,
     token: Block,
     tokens: Block,
+    out_row: Block,
     OUTPUTS: tl.constexpr,
     SWIGLU: tl.constexpr,
 ) -> None:
-    """`total` is [the program's rows, tokens]."""
+    """`total` is [the part's rows, `token`]. Without `out_row`, each token has its own row."""
     factor, bias = row_terms
     out = total * factor[:, None] + bias[:, None]
     if SWIGLU:
@@ -56,6 +59,7 @@ def store_outputs(
         gate, up = out.reshape(PAIRS, 2, 16, total.shape[1]).permute(0, 2, 3, 1).split()
         out = gated(gate, up).reshape(16 * PAIRS, total.shape[1])
     width: tl.constexpr = OUTPUTS // 2 if SWIGLU else OUTPUTS
-    cols = tl.program_id(0) * out.shape[0] + tl.arange(0, out.shape[0])
+    cols = part * out.shape[0] + tl.arange(0, out.shape[0])
     inside = (cols < width)[:, None] & (token < tokens)[None, :]
-    store_scaled(out_ptr + token[None, :] * width + cols[:, None], out, inside, out_scale_ptr)
+    row = token if out_row is None else out_row
+    store_scaled(out_ptr + row[None, :] * width + cols[:, None], out, inside, out_scale_ptr)

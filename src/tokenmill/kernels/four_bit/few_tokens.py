@@ -28,8 +28,8 @@ from tokenmill.kernels.launch import (
 )
 
 MAX_TOKENS = 16
-_REGISTERS = 128  # of a thread. Left alone, the assembler saves some by delaying loads.
-_WARPS_PER_PROCESSOR = 65_536 // (32 * _REGISTERS)
+REGISTERS = 128  # of a thread. Left alone, the assembler saves some by delaying loads.
+WARPS_PER_PROCESSOR = 65_536 // (32 * REGISTERS)
 # Triton deals this dot's columns to threads in fours, and from 3.8 on in twos.
 _FOUR_COLUMNS_AT_ONCE = tl and tl.constexpr(triton.__version__.startswith(("3.6.", "3.7.")))
 
@@ -46,7 +46,7 @@ def choose_plan(tokens: int, weight: TiledWeight, swiglu: bool, card: Hardware) 
     row_tiles = 2 if swiglu else 1
     programs = cdiv(len(weight.words), row_tiles)
     # As many warps as still let all programs run at once.
-    warps = next((n for n in (8, 4) if programs * n <= _WARPS_PER_PROCESSOR * card.processors), 2)
+    warps = next((n for n in (8, 4) if programs * n <= WARPS_PER_PROCESSOR * card.processors), 2)
     block, ahead = (8, 4) if tokens <= 8 else (16, 2)
     return Plan(block, row_tiles, warps, ahead)
 
@@ -64,23 +64,22 @@ def _by_thread(x: Block) -> Block:
 
 
 @kernel()
-def _load_inputs(
-    x_ptr: Pointer,
-    tokens: Block,
-    step: Block,
-    INPUTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    WARPS: tl.constexpr,
-) -> Block:
-    """[eights of tokens * 2 * warps, 256]: each thread takes its block in two loads."""
+def input_tokens(BLOCK_M: tl.constexpr, WARPS: tl.constexpr) -> Block:
+    """Whose each of a step's inputs is. They are [eights of tokens * 2 * warps, 256]."""
     outer, lane = tl.arange(0, BLOCK_M // 4 * WARPS)[:, None], tl.arange(0, 256)[None, :]
-    token = outer // (2 * WARPS) * 8 + lane // 32
+    return outer // (2 * WARPS) * 8 + lane // 32
+
+
+@kernel()
+def _load_inputs(inputs: Block, step: Block, INPUTS: tl.constexpr, WARPS: tl.constexpr) -> Block:
+    """Each thread takes its block in two loads."""
+    x_ptr, x_row, inside = inputs
+    outer, lane = tl.arange(0, inside.shape[0])[:, None], tl.arange(0, 256)[None, :]
     column = (step * WARPS + outer % WARPS) * 64 + outer // WARPS % 2 * 8
     column += lane // 8 % 4 * 16 + lane % 8
-    inside = token < tokens
     if INPUTS % (64 * WARPS):
         inside &= column < INPUTS
-    return tl.load(x_ptr + token * INPUTS + column, mask=inside, other=0.0)
+    return tl.load(x_ptr + x_row * INPUTS + column, mask=inside, other=0.0)
 
 
 @kernel()
@@ -93,6 +92,68 @@ def _accumulate(total: Block, packed: Block, x: Block, IS_INT4: tl.constexpr) ->
     x = x.reshape(BLOCK_M // 8, 2, WARPS, 8, 4, 8).permute(2, 0, 3, 4, 1, 5)
     x = _by_thread(x.reshape(WARPS, BLOCK_M, 64))
     return tl.dot(_by_thread(weights), x.permute(0, 2, 1), total)
+
+
+@kernel()
+def _load_step(
+    weight: Block,
+    rows: Block,
+    step: Block,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> Block:
+    columns = step * WARPS + tl.arange(0, rows.shape[0]) % WARPS
+    return load_tiles(weight, rows, columns, INPUTS, GROUP, INPUTS % (64 * WARPS) != 0, True)
+
+
+@kernel()
+def start_queue(
+    weight: Block,
+    rows: Block,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WARPS: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> Block:
+    """The weights of the first steps. `rows` names each row tile WARPS times in a row."""
+    queue: Block = ()
+    for step in tl.static_range(AHEAD):
+        queue += (_load_step(weight, rows, step, INPUTS, GROUP, WARPS),)
+    return queue
+
+
+@kernel()
+def sum_products(
+    queue: Block,
+    weight: Block,
+    rows: Block,
+    inputs: Block,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    WARPS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> Block:
+    """Float32 [warps, rows, tokens]. Shortly before its end it releases the next kernel.
+
+    `inputs` is x's pointer, and for each of `input_tokens` its row there and whether it is real.
+    """
+    AHEAD: tl.constexpr = len(queue)
+    STEPS: tl.constexpr = (INPUTS + 64 * WARPS - 1) // (64 * WARPS)
+    total = tl.zeros((WARPS, 16 * rows.shape[0] // WARPS, BLOCK_M), tl.float32)
+    x = _load_inputs(inputs, 0, INPUTS, WARPS)
+    for step in tl.range(STEPS - AHEAD, num_stages=1, loop_unroll_factor=AHEAD):
+        next_x = _load_inputs(inputs, step + 1, INPUTS, WARPS)
+        later = _load_step(weight, rows, step + AHEAD, INPUTS, GROUP, WARPS)
+        total = _accumulate(total, queue[0], x, GROUP > 0)
+        queue, x = queue[1:] + (later,), next_x  # noqa: RUF005 - Triton cannot unpack tuples
+    release_next(CHAINED)
+    for last in tl.static_range(1, AHEAD):
+        next_x = _load_inputs(inputs, STEPS - AHEAD + last, INPUTS, WARPS)
+        total = _accumulate(total, queue[last - 1], x, GROUP > 0)
+        x = next_x
+    return _accumulate(total, queue[AHEAD - 1], x, GROUP > 0)
 
 
 @kernel("tokens")
@@ -116,37 +177,20 @@ def _four_bit_few_tokens_kernel(
     AHEAD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    STEPS: tl.constexpr = (INPUTS + 64 * WARPS - 1) // (64 * WARPS)
-    RAGGED: tl.constexpr = INPUTS % (64 * WARPS) != 0
     weight = (words_ptr, scales_ptr, zeros_ptr)
-    index = tl.arange(0, ROW_TILES * WARPS)
-    rows, warp = own_row_tiles(index // WARPS, ROW_TILES, OUTPUTS, SWIGLU), index % WARPS
+    index, part = tl.arange(0, ROW_TILES * WARPS) // WARPS, tl.program_id(0)
+    rows = own_row_tiles(part, index, ROW_TILES, OUTPUTS, SWIGLU)
 
     # Weights do not depend on the kernel before, so they travel while it still runs.
-    queue: Block = ()
-    for first in tl.static_range(AHEAD):
-        queue += (load_tiles(weight, rows, first * WARPS + warp, INPUTS, GROUP, RAGGED, True),)
-    row_terms = load_row_terms(row_scales_ptr, bias_ptr, ROW_TILES, OUTPUTS, SWIGLU)
+    queue = start_queue(weight, rows, INPUTS, GROUP, WARPS, AHEAD)
+    terms = load_row_terms(part, row_scales_ptr, bias_ptr, ROW_TILES, OUTPUTS, SWIGLU)
     await_inputs(CHAINED)
 
-    total = tl.zeros((WARPS, 16 * ROW_TILES, BLOCK_M), tl.float32)
-    x = _load_inputs(x_ptr, tokens, 0, INPUTS, BLOCK_M, WARPS)
-    for step in tl.range(STEPS - AHEAD, num_stages=1, loop_unroll_factor=AHEAD):
-        next_x = _load_inputs(x_ptr, tokens, step + 1, INPUTS, BLOCK_M, WARPS)
-        later = load_tiles(weight, rows, (step + AHEAD) * WARPS + warp, INPUTS, GROUP, RAGGED, True)
-        total = _accumulate(total, queue[0], x, GROUP > 0)
-        queue, x = queue[1:] + (later,), next_x  # noqa: RUF005 - Triton cannot unpack tuples
-    release_next(CHAINED)
-    for last in tl.static_range(1, AHEAD):
-        next_x = _load_inputs(x_ptr, tokens, STEPS - AHEAD + last, INPUTS, BLOCK_M, WARPS)
-        total = _accumulate(total, queue[last - 1], x, GROUP > 0)
-        x = next_x
-    total = _accumulate(total, queue[AHEAD - 1], x, GROUP > 0)
-
-    token = tl.arange(0, BLOCK_M)
-    store_outputs(
-        tl.sum(total, 0), row_terms, out_ptr, out_scale_ptr, token, tokens, OUTPUTS, SWIGLU
-    )
+    x_row = input_tokens(BLOCK_M, WARPS)
+    inputs = x_ptr, x_row, x_row < tokens
+    sums = sum_products(queue, weight, rows, inputs, INPUTS, GROUP, BLOCK_M, WARPS, CHAINED)
+    token, total = tl.arange(0, BLOCK_M), tl.sum(sums, 0)
+    store_outputs(part, total, terms, out_ptr, out_scale_ptr, token, tokens, None, OUTPUTS, SWIGLU)
 
 
 def multiply(
@@ -175,5 +219,5 @@ def multiply(
         WARPS=plan.warps,
         AHEAD=min(plan.ahead, steps),
         num_warps=plan.warps,
-        maxnreg=_REGISTERS,
+        maxnreg=REGISTERS,
     )

@@ -11,6 +11,7 @@ from tokenmill.kernels.four_bit.decode import decode_tiles, load_tiles
 from tokenmill.kernels.four_bit.epilogue import load_row_terms, own_row_tiles, store_outputs
 from tokenmill.kernels.four_bit.tiles import COLUMNS, ROWS, TiledWeight
 from tokenmill.kernels.launch import (
+    Block,
     Hardware,
     Pointer,
     await_inputs,
@@ -58,6 +59,44 @@ def choose_plan(tokens: int, weight: TiledWeight, card: Hardware) -> Plan:
     return Plan(block, row_tiles, 4 if room >= 4 else 2 if room >= 2 else 1, warps, stages)
 
 
+@kernel()
+def sum_products(
+    weight: Block,
+    rows: Block,
+    inputs: Block,
+    split: Block,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    COLUMN_TILES: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> Block:
+    """Float32 [rows, tokens], over one split of the columns.
+
+    `rows` names each row tile COLUMN_TILES times in a row. `inputs` is x's pointer, and
+    [tokens, 1] each token's row there and whether it is real.
+    """
+    x_ptr, x_row, is_token = inputs
+    ROW_TILES: tl.constexpr = rows.shape[0] // COLUMN_TILES
+    BLOCK_N: tl.constexpr = 16 * ROW_TILES
+    BLOCK_K: tl.constexpr = 64 * COLUMN_TILES
+    STEPS: tl.constexpr = (INPUTS + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
+    RAGGED: tl.constexpr = INPUTS % (BLOCK_K * SPLITS) != 0
+    total = tl.zeros((BLOCK_N, x_row.shape[0]), tl.float32)
+    for own_step in range(STEPS):
+        step = split * STEPS + own_step
+        columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        inside = is_token
+        if RAGGED:
+            inside &= columns < INPUTS
+        x = tl.load(x_ptr + x_row * INPUTS + columns, mask=inside, other=0.0)
+        tiles = step * COLUMN_TILES + tl.arange(0, rows.shape[0]) % COLUMN_TILES
+        packed = load_tiles(weight, rows, tiles, INPUTS, GROUP, RAGGED, False)
+        weights = decode_tiles(packed, x.dtype, GROUP > 0)
+        weights = weights.reshape(ROW_TILES, COLUMN_TILES, 16, 64).permute(0, 2, 1, 3)
+        total = tl.dot(weights.reshape(BLOCK_N, BLOCK_K), x.trans(), total, input_precision="ieee")
+    return total
+
+
 @kernel("tokens")
 def _four_bit_many_tokens_kernel(
     x_ptr: Pointer,
@@ -81,36 +120,24 @@ def _four_bit_many_tokens_kernel(
     CHAINED: tl.constexpr,
 ) -> None:
     BLOCK_N: tl.constexpr = 16 * ROW_TILES
-    BLOCK_K: tl.constexpr = 64 * COLUMN_TILES
-    STEPS: tl.constexpr = (INPUTS + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
-    RAGGED: tl.constexpr = INPUTS % (BLOCK_K * SPLITS) != 0
-    weight = (words_ptr, scales_ptr, zeros_ptr)
-    index = tl.arange(0, ROW_TILES * COLUMN_TILES)
-    rows = own_row_tiles(index // COLUMN_TILES, ROW_TILES, OUTPUTS, SWIGLU)
+    weight, part, split = (words_ptr, scales_ptr, zeros_ptr), tl.program_id(0), tl.program_id(2)
+    index = tl.arange(0, ROW_TILES * COLUMN_TILES) // COLUMN_TILES
+    rows = own_row_tiles(part, index, ROW_TILES, OUTPUTS, SWIGLU)
     token = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
 
     await_inputs(CHAINED)
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for own_step in range(STEPS):
-        step = tl.program_id(2) * STEPS + own_step
-        columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        inside = token[:, None] < tokens
-        if RAGGED:
-            inside &= columns < INPUTS
-        x = tl.load(x_ptr + token[:, None] * INPUTS + columns, mask=inside, other=0.0)
-        tiles = step * COLUMN_TILES + index % COLUMN_TILES
-        packed = load_tiles(weight, rows, tiles, INPUTS, GROUP, RAGGED, False)
-        weights = decode_tiles(packed, x.dtype, GROUP > 0)
-        weights = weights.reshape(ROW_TILES, COLUMN_TILES, 16, 64).permute(0, 2, 1, 3)
-        total = tl.dot(weights.reshape(BLOCK_N, BLOCK_K), x.trans(), total)
+    inputs = x_ptr, token[:, None], token[:, None] < tokens
+    total = sum_products(weight, rows, inputs, split, INPUTS, GROUP, COLUMN_TILES, SPLITS)
     release_next(CHAINED)
 
     if SPLITS == 1:
-        terms = load_row_terms(row_scales_ptr, bias_ptr, ROW_TILES, OUTPUTS, SWIGLU)
-        store_outputs(total, terms, out_ptr, out_scale_ptr, token, tokens, OUTPUTS, SWIGLU)
+        terms = load_row_terms(part, row_scales_ptr, bias_ptr, ROW_TILES, OUTPUTS, SWIGLU)
+        store_outputs(
+            part, total, terms, out_ptr, out_scale_ptr, token, tokens, None, OUTPUTS, SWIGLU
+        )
     else:
-        sums = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-        offsets = (token[None, :] * SPLITS + tl.program_id(2)) * (tl.num_programs(0) * BLOCK_N)
+        sums = part * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+        offsets = (token[None, :] * SPLITS + split) * (tl.num_programs(0) * BLOCK_N)
         tl.store(partials_ptr + offsets + sums, total, mask=token[None, :] < tokens)
 
 
@@ -131,15 +158,16 @@ def _four_bit_merge_kernel(
 ) -> None:
     BLOCK_N: tl.constexpr = 16 * ROW_TILES
     token = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
-    sums = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-    terms = load_row_terms(row_scales_ptr, bias_ptr, ROW_TILES, OUTPUTS, SWIGLU)
+    part = tl.program_id(0)
+    sums = part * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    terms = load_row_terms(part, row_scales_ptr, bias_ptr, ROW_TILES, OUTPUTS, SWIGLU)
     await_inputs(CHAINED)
     release_next(CHAINED)
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for split in tl.static_range(SPLITS):
         offsets = (token[None, :] * SPLITS + split) * (tl.num_programs(0) * BLOCK_N)
         total += tl.load(partials_ptr + offsets + sums, mask=token[None, :] < tokens, other=0.0)
-    store_outputs(total, terms, out_ptr, out_scale_ptr, token, tokens, OUTPUTS, SWIGLU)
+    store_outputs(part, total, terms, out_ptr, out_scale_ptr, token, tokens, None, OUTPUTS, SWIGLU)
 
 
 def multiply(

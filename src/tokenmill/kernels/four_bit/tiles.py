@@ -13,10 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tokenmill.kernels.fp4 import BLOCK
+from tokenmill.kernels.fp4 import BLOCK, pad_to_tiles, without_negative_scales
 from tokenmill.kernels.launch import cdiv
 
 ROWS, COLUMNS = 16, 64
@@ -33,6 +32,8 @@ _FP4_SHORTFALL = 2.0**7
 
 @dataclass(frozen=True)
 class TiledWeight:
+    """In a stack of experts, every tensor has the slots as a further, first axis."""
+
     shape: tuple[int, int]
     words: Tensor  # int32 [row tiles, column tiles, 128]
     # A pair of rows shares an integer. NVFP4: two bytes, [row tiles, column tiles, 8, 4].
@@ -41,6 +42,10 @@ class TiledWeight:
     zeros: Tensor | None = None  # INT4: two 16-bit floats, [row tiles, groups, 8]
     row_scales: Tensor | None = None  # NVFP4: float32 [outputs]
     group: int = 0  # INT4: the columns under one scale
+
+    @property
+    def format(self) -> str:
+        return "int4" if self.group else "nvfp4"
 
     def arguments(self) -> dict[str, Any]:
         """What every kernel takes to find the weight."""
@@ -60,12 +65,12 @@ def tile_nvfp4(
 ) -> TiledWeight:
     """From the tensors of `decode_fp4`, for a model of `dtype`."""
     # As E5M3 every scale is a normal number, but none is negative or zero: the codes say that.
-    sizes = (block_scales.half().abs_().mul_(2.0**7).view(torch.int16) >> 7).to(torch.uint8)
-    signs = (block_scales.view(torch.uint8) >> 7) * 0x88
-    blocks = codes.unflatten(1, (-1, BLOCK // 2)) ^ signs[..., None]
-    codes = blocks.mul_(sizes[..., None] > 0).flatten(1)
+    codes, block_scales = without_negative_scales(codes, block_scales)
+    sizes = (block_scales.half().mul_(2.0**7).view(torch.int16) >> 7).to(torch.uint8)
+    codes.unflatten(1, (-1, BLOCK // 2)).mul_(sizes[..., None] > 0)
     places = _BFLOAT16_PLACES if dtype == torch.bfloat16 else _FLOAT16_PLACES
-    scales = _pad(sizes, COLUMNS // BLOCK).view(cdiv(len(codes), ROWS), 2, 8, -1, COLUMNS // BLOCK)
+    scales = pad_to_tiles(sizes, ROWS, COLUMNS // BLOCK)
+    scales = scales.view(cdiv(len(codes), ROWS), 2, 8, -1, COLUMNS // BLOCK)
     return TiledWeight(
         shape=(len(codes), 2 * codes.shape[1]),
         words=_tile_codes(codes, places),
@@ -94,13 +99,9 @@ def tile_int4(
     )
 
 
-def _pad(matrix: Tensor, columns: int) -> Tensor:
-    padding = (0, -matrix.shape[1] % columns, 0, -len(matrix) % ROWS)
-    return F.pad(matrix, padding) if any(padding) else matrix.contiguous()
-
-
 def _pair_rows(matrix: Tensor) -> Tensor:
-    pairs = _pad(matrix, 1).view(-1, 2, 8, matrix.shape[1]).permute(0, 3, 2, 1).contiguous()
+    pairs = pad_to_tiles(matrix, ROWS, 1).view(-1, 2, 8, matrix.shape[1])
+    pairs = pairs.permute(0, 3, 2, 1).contiguous()
     return pairs.view(torch.int32 if matrix.itemsize == 2 else torch.int64)[..., 0]
 
 
@@ -112,7 +113,7 @@ def _tile_codes(codes: Tensor, places: tuple[tuple[int, ...], ...]) -> Tensor:
         codes.split(_ROWS_AT_ONCE), words.split(_ROWS_AT_ONCE // ROWS), strict=True
     ):
         # [row tile, r or r + 8, r, column tile, block, 2t or 2t + 8, t]
-        pairs = _pad(rows, COLUMNS // 2).view(len(tiles), 2, 8, -1, 4, 2, 4)
+        pairs = pad_to_tiles(rows, ROWS, COLUMNS // 2).view(len(tiles), 2, 8, -1, 4, 2, 4)
         pairs = pairs.permute(5, 1, 0, 3, 2, 4, 6).reshape(4, *tiles.shape)
         for place in range(4):
             tiles |= spread[place][pairs[place].int()]

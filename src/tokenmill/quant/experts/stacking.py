@@ -1,6 +1,7 @@
 """From the experts of a checkpoint, one at a time, to the weights of all slots."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import is_dataclass, replace
 from typing import Any, TypeVar
 
@@ -13,14 +14,18 @@ from tokenmill.kernels.launch import uses_triton
 from tokenmill.quant.experts.base import ExpertWeights
 from tokenmill.quant.experts.fp8 import Fp8Experts
 from tokenmill.quant.experts.in_turn import ExpertsInTurn
+from tokenmill.quant.experts.nvfp4_native import FailedTrialError, NativeNvfp4Experts
 from tokenmill.quant.experts.plain import PlainExperts
 from tokenmill.quant.experts.separate import SeparateExperts
 from tokenmill.quant.experts.smoothed import SmoothedExperts
+from tokenmill.quant.experts.tiled import TiledExperts
 from tokenmill.quant.formats.base import LinearWeight, tensors_in
 from tokenmill.quant.formats.fp8 import Fp8Weight
+from tokenmill.quant.formats.nvfp4_native import NativeNvfp4Weight
 from tokenmill.quant.formats.plain import PlainWeight
 from tokenmill.quant.formats.separate import SeparateWeights
 from tokenmill.quant.formats.smoothed import SmoothedWeight
+from tokenmill.quant.formats.tiled import TiledFourBit
 from tokenmill.quant.loading import StoredLinear
 from tokenmill.quant.placement import apart_from_weights
 
@@ -39,12 +44,20 @@ def load_experts(
     if not uses_triton(torch.empty(0, device=device)):
         return ExpertsInTurn(tuple(each.load() for each in experts)), remark
     try:
-        stacked = stack_weights(len(experts), lambda slot: experts[slot].prepare(), device)
-        return as_experts(stacked), remark
+        return _stack_as_stored(experts, device), remark
     except CannotStackError as error:
         remark = f"decoded once, as {error}"
     decoded = stack_weights(len(experts), lambda slot: PlainWeight(experts[slot].decode()), device)
     return as_experts(decoded), remark
+
+
+def _stack_as_stored(experts: Sequence[StoredLinear], device: torch.device) -> ExpertWeights:
+    def stack() -> LinearWeight:
+        return stack_weights(len(experts), lambda slot: experts[slot].prepare(), device)
+
+    with suppress(FailedTrialError):
+        return as_experts(stack())
+    return as_experts(stack())  # now prepared for other kernels
 
 
 def stack_weights(count: int, make: Callable[[int], Weight], device: torch.device) -> Weight:
@@ -70,6 +83,10 @@ def as_experts(stacked: LinearWeight) -> ExpertWeights:
         case Fp8Weight():
             _check_blocks(stacked)
             return Fp8Experts.of(stacked, _map_tensors(lambda each: each[0], stacked).title)
+        case TiledFourBit():
+            return TiledExperts.of(stacked)
+        case NativeNvfp4Weight():
+            return NativeNvfp4Experts.of(stacked)
         case SmoothedWeight():
             return SmoothedExperts(as_experts(stacked.inner), stacked.factors)
         case SeparateWeights():

@@ -24,7 +24,7 @@ class TiledFourBit(LinearWeight):
 
     @property
     def format(self) -> str:
-        return "int4" if self.tiles.group else "nvfp4"
+        return self.tiles.format
 
     def describe(self) -> str:
         path = "decoded for cuBLAS"
