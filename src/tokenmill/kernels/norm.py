@@ -47,6 +47,7 @@ def _add_rms_norm_kernel(
     out_ptr: Pointer,
     scale_ptr: Pointer,
     eps: float,
+    X_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     SPAN: tl.constexpr,
@@ -58,7 +59,7 @@ def _add_rms_norm_kernel(
     weight = tl.load(weight_ptr + cols, mask=inside, other=0.0).to(tl.float32)
     await_inputs(CHAINED)
     release_next(CHAINED)
-    x = tl.load(x_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
+    x = tl.load(x_ptr + token * X_STRIDE + cols, mask=inside, other=0.0).to(tl.float32)
     if residual_ptr is not None:
         x += tl.load(residual_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
         stream = x.to(stream_ptr.dtype.element_ty)
@@ -74,9 +75,9 @@ def add_rms_norm(
     """[tokens, width] twice -> the norm of their sum, and the sum."""
     if not uses_triton(x):
         return add_rms_norm_reference(x, residual, weight, eps, wanted)
-    assert x.is_contiguous() and (residual is None or residual.is_contiguous())
+    assert x.stride(1) == 1 and (residual is None or residual.is_contiguous())
     tokens, width = x.shape
-    stream = x if residual is None else torch.empty_like(x)
+    stream = x if residual is None else torch.empty_like(residual)
     result, out, scale = empty_activation(tokens, width, wanted, x.dtype, x.device)
     split = RowSplit.choose(width, wanted, whole=True)
     launch(
@@ -89,6 +90,7 @@ def add_rms_norm(
         out,
         scale,
         eps,
+        X_STRIDE=x.stride(0),
         **split.arguments,
     )
     return result, stream

@@ -16,7 +16,7 @@ class PagedKV:
     """A stored value times its fixed scale, and its token's scale if any, is the true one."""
 
     keys: Tensor  # [pages, kv heads, page size, head size]
-    values: Tensor
+    values: Tensor  # likewise; in a cache of latents, of another size
     page_table: Tensor  # int32 [rows, pages per row]
     key_scale: float = 1.0
     value_scale: float = 1.0

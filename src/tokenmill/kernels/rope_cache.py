@@ -33,7 +33,7 @@ class HeadNorms:
     eps: float
 
 
-def _write_reference(
+def write_reference(
     x: Tensor, slots: Tensor, cache: Tensor, scale: float, token_scales: Tensor | None
 ) -> None:
     x, cache = x.flatten(0, 1)[: len(slots)], cache.flatten(0, 2)
@@ -49,7 +49,7 @@ def _write_reference(
     cache.view(torch.uint8).index_copy_(0, slots, codes.view(torch.uint8))
 
 
-def _written_slots(kv: PagedKV, places: TokenPlaces) -> Tensor:
+def written_slots(kv: PagedKV, places: TokenPlaces) -> Tensor:
     """[tokens before the padding * kv heads]"""
     real = int((places.rows >= 0).sum())
     return kv.slots(places.rows[:real, None], places.positions[:real, None]).flatten()
@@ -69,9 +69,9 @@ def rope_and_cache_reference(
     query_key = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
     query, key = query_key.split_with_sizes(heads, dim=1)
 
-    slots = places.once_per_table(_written_slots, kv)
-    _write_reference(key, slots, kv.keys, kv.key_scale, kv.key_token_scales)
-    _write_reference(value, slots, kv.values, kv.value_scale, kv.value_token_scales)
+    slots = places.once_per_table(written_slots, kv)
+    write_reference(key, slots, kv.keys, kv.key_scale, kv.key_token_scales)
+    write_reference(value, slots, kv.values, kv.value_scale, kv.value_token_scales)
     return query.to(qkv.dtype)
 
 
@@ -100,7 +100,7 @@ def _norm_and_rotate(
 
 
 @kernel()
-def _write(
+def store_halves(
     cache_ptr: Pointer,
     token_scales_ptr: Pointer,
     scale: Block,
@@ -176,8 +176,8 @@ def _rope_cache_kernel(
     query_ptrs = query_ptr + (token * HEADS + heads) * size + dims
     tl.store(query_ptrs, q_low, mask=is_query)
     tl.store(query_ptrs + HALF, q_high, mask=is_query)
-    _write(keys_ptr, key_token_scales_ptr, key_scale, slots, live, k_low, k_high, HALF)
-    _write(values_ptr, value_token_scales_ptr, value_scale, slots, live, v_low, v_high, HALF)
+    store_halves(keys_ptr, key_token_scales_ptr, key_scale, slots, live, k_low, k_high, HALF)
+    store_halves(values_ptr, value_token_scales_ptr, value_scale, slots, live, v_low, v_high, HALF)
 
 
 def rope_and_cache(

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from tokenmill.errors import ModelError
 from tokenmill.kernels.attention import paged_attention
+from tokenmill.kernels.attention.work import AttentionWork
 from tokenmill.kernels.fp8 import FP8, Activation
 from tokenmill.kernels.rope_cache import HeadNorms, rope_and_cache
 from tokenmill.layers.batch import Batch
@@ -49,9 +50,24 @@ class CacheSpec:
         return self.dtype == FP8 and self.fixed_scales is None
 
     @property
+    def sizes(self) -> tuple[int, int]:
+        """Of a key and of a value."""
+        return self.heads.size, self.heads.size
+
+    @property
+    def scaled_by_token(self) -> tuple[bool, bool]:
+        """Whether a key has a scale of its own, and whether a value has."""
+        return self.has_token_scales, self.has_token_scales
+
+    @property
     def bytes_per_token(self) -> int:
-        per_head = self.heads.size * self.dtype.itemsize + 4 * self.has_token_scales
-        return 2 * self.heads.kv * per_head
+        per_head = sum(self.sizes) * self.dtype.itemsize + 4 * sum(self.scaled_by_token)
+        return self.heads.kv * per_head
+
+    @property
+    def flops_per_pair(self) -> int:
+        """Of a token and a position that it attends to."""
+        return 4 * self.heads.query * self.heads.size
 
 
 class PagedAttention(nn.Module):
@@ -77,6 +93,7 @@ class PagedAttention(nn.Module):
 
     def forward(self, qkv: Tensor, rotation: Tensor, batch: Batch, *, feeds: Linear) -> Activation:
         """Norm, rotate, cache and attend: [tokens, q + k + v] -> [tokens, heads * head size]."""
+        assert isinstance(batch.work, AttentionWork)
         kv = batch.caches[self.layer]
         query = rope_and_cache(qkv, rotation, kv, batch.places, self.norms)
         return paged_attention(query, kv, batch.places, batch.work, self.scale, feeds.wanted_input)

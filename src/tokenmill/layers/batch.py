@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tokenmill.kernels.attention.work import AttentionWork
+from tokenmill.kernels.latent.shares import AbsorbedWork
+from tokenmill.kernels.latent.slices import Expansion
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
 
 
@@ -14,8 +16,9 @@ class Batch:
     """Tokens are flat: decodes, then prefill chunks, then padding."""
 
     places: TokenPlaces
-    work: AttentionWork
+    work: AttentionWork | AbsorbedWork
     caches: Sequence[PagedKV]  # by layer
+    expansion: Expansion | None = None  # in latent attention: of the last chunks, if they are long
 
     @property
     def positions(self) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from tokenmill.layers.attention import CacheSpec, PagedAttention
 from tokenmill.layers.batch import Batch
+from tokenmill.layers.latent_attention import LatentAttention
 from tokenmill.layers.linear import Linear
 from tokenmill.layers.vocabulary import Embedding
 
@@ -21,4 +22,5 @@ class CausalLM(nn.Module, ABC):
     @property
     def cache_specs(self) -> list[CacheSpec]:
         """By layer."""
-        return [each.cache_spec for each in self.modules() if isinstance(each, PagedAttention)]
+        kinds = PagedAttention, LatentAttention
+        return [each.cache_spec for each in self.modules() if isinstance(each, kinds)]

@@ -9,6 +9,7 @@ import torch
 
 from tokenmill.kernels.fp8 import FP8
 from tokenmill.layers.experts import Experts
+from tokenmill.layers.latent_attention import LatentAttention
 from tokenmill.layers.linear import Linear
 from tokenmill.models.base import CausalLM
 from tokenmill.quant.formats.separate import parts_of
@@ -57,6 +58,9 @@ class ModelCost:
             chosen_bytes += experts.router.nbytes + choices * each_expert
             idle_bytes += (slots - choices) * each_expert
             idle_share = 1 - choices / slots
+        for up in (each.up for each in model.modules() if isinstance(each, LatentAttention)):
+            layer_flops[format_name(dtype)] += 2 * up.numel()
+            chosen_bytes += up.nbytes
         specs = model.cache_specs
         windows = {spec.window for spec in specs}
         return cls(
@@ -64,7 +68,7 @@ class ModelCost:
             layer_flops=dict(layer_flops),
             head_flops=2 * math.prod(model.lm_head.weight.shape),
             kv_bytes_per_token=sum(spec.bytes_per_token for spec in specs),
-            attention_flops=sum(4 * spec.heads.query * spec.heads.size for spec in specs),
+            attention_flops=sum(spec.flops_per_pair for spec in specs),
             window=windows.pop() if len(windows) == 1 else None,
             idle_expert_bytes=idle_bytes,
             idle_share=idle_share,

@@ -16,6 +16,12 @@ from tokenmill.layers.attention import Heads
 from tokenmill.layers.rope import check_rope, longest_context
 from tokenmill.layers.weights import Weights
 from tokenmill.models.base import CausalLM
+from tokenmill.models.deepseek import (
+    attention_weights,
+    build_deepseek,
+    deepseek_mixture,
+    prediction_layers,
+)
 from tokenmill.models.formats import log_layers
 from tokenmill.models.granite import build_granite, build_granite_moe, check_multipliers
 from tokenmill.models.llama import build_llama
@@ -23,11 +29,14 @@ from tokenmill.models.mistral import build_mistral, build_mixtral, mixtral_mixtu
 from tokenmill.models.moe import Mixture
 from tokenmill.models.qwen import build_qwen2, build_qwen3
 from tokenmill.models.qwen_moe import build_qwen2_moe, build_qwen3_moe, qwen_mixture
+from tokenmill.quant.description import Quantization
 from tokenmill.quant.readers import embedded_quantization, read_quantization
 
 logger = logging.getLogger(__name__)
 
 FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], CausalLM]] = {
+    "deepseek_v2": build_deepseek,
+    "deepseek_v3": build_deepseek,
     "granite": build_granite,
     "granitemoe": build_granite_moe,
     "llama": build_llama,
@@ -40,6 +49,8 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], CausalLM]] = {
     "qwen3_moe": build_qwen3_moe,
 }
 _MIXTURES: dict[str, Callable[[PreTrainedConfig], Mixture]] = {
+    "deepseek_v2": deepseek_mixture,
+    "deepseek_v3": deepseek_mixture,
     "granitemoe": mixtral_mixture,
     "mixtral": mixtral_mixture,
     "qwen2_moe": qwen_mixture,
@@ -59,21 +70,54 @@ def check_supported(config: PreTrainedConfig) -> None:
         )
     if config.hidden_act not in ("silu", "swish"):
         raise ModelError(f"the activation {config.hidden_act!r} is not supported, only 'silu'")
-    Heads.from_config(config)
+    _attention_weights(config)
     check_rope(config)
-    mixture_of(config)
+    _mixture_of(config)
     if config.model_type.startswith("granite"):
         check_multipliers(config)
 
 
-def mixture_of(config: PreTrainedConfig) -> Mixture | None:
+def has_latent_cache(config: PreTrainedConfig) -> bool:
+    return FAMILIES[config.model_type] is build_deepseek
+
+
+def read_model(
+    config: PreTrainedConfig, reader: CheckpointReader, quantization: Quantization
+) -> CausalLM:
+    """Every tensor of the checkpoint must be accounted for."""
+    _skip_prediction_layers(config, reader.tensors.files, reader)
+    model = FAMILIES[config.model_type](config, Weights(reader, quantization))
+    reader.check_all_read()
+    return model
+
+
+def _mixture_of(config: PreTrainedConfig) -> Mixture | None:
     return _MIXTURES[config.model_type](config) if config.model_type in _MIXTURES else None
+
+
+def _attention_weights(config: PreTrainedConfig) -> int:
+    """Of one layer. Sizes that are not supported are an error."""
+    if has_latent_cache(config):
+        return attention_weights(config)
+    heads = Heads.from_config(config)
+    return int(2 * (heads.query + heads.kv) * heads.size * config.hidden_size)
+
+
+def _skip_prediction_layers(
+    config: PreTrainedConfig, files: TensorFiles, reader: CheckpointReader
+) -> None:
+    for layer in prediction_layers(config):
+        names = [name for name in files.names if name.startswith(f"model.layers.{layer}.")]
+        for name in names:
+            reader.pass_over(name)
+        if names:
+            logger.info("Skipping layer %d, which is only for predicting further tokens", layer)
 
 
 def _mlp_rows(config: PreTrainedConfig) -> int:
     """The weights of all layers' MLPs and experts, over the hidden size."""
     inners: list[int] = [config.intermediate_size] * config.num_hidden_layers
-    if mixture := mixture_of(config):
+    if mixture := _mixture_of(config):
         for layer in mixture.layers:
             inners[layer] = mixture.experts * mixture.inner + mixture.shared_inner
     return 3 * sum(inners)
@@ -92,8 +136,8 @@ class NativeFactory:
 
     def least_weight_bytes(self, dtype: torch.dtype) -> int:
         """A lower bound, from the config alone: the layers' matrices and one vocabulary."""
-        config, heads = self._config, Heads.from_config(self._config)
-        rows = 2 * (heads.query + heads.kv) * heads.size
+        config = self._config
+        rows = _attention_weights(config) / config.hidden_size
         formats = [*self.quantization.stored_formats, self.quantization.on_load]
         bits = min(_BITS.get(each, 8 * dtype.itemsize) for each in formats)
         layers = (config.num_hidden_layers * rows + _mlp_rows(config)) * bits / 8
@@ -113,9 +157,9 @@ class NativeFactory:
         return model
 
     def _load(self, device: torch.device, dtype: torch.dtype) -> CausalLM:
-        build = FAMILIES[self._config.model_type]
         if self._settings.load_format == "dummy":
             random = RandomReader(device, dtype, self._settings.seed or 0)
+            build = FAMILIES[self._config.model_type]
             return build(self._config, Weights(random, self.quantization))
         with (
             TensorFiles(self._folder) as files,
@@ -129,6 +173,4 @@ class NativeFactory:
             ) as progress,
         ):
             reader = CheckpointReader(files, device, dtype, progress.update)
-            model = build(self._config, Weights(reader, self.quantization))
-            reader.check_all_read()
-        return model
+            return read_model(self._config, reader, self.quantization)

@@ -7,9 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.kernels.attention.work import AttentionPlanner, AttentionWork
+from tokenmill.kernels.attention.work import AttentionWork
+from tokenmill.kernels.latent.shares import AbsorbedWork
+from tokenmill.kernels.latent.slices import Expansion
 from tokenmill.kernels.paged_kv import TokenPlaces
-from tokenmill.scheduler.plan import StepPlan
+from tokenmill.runner.planning import Planner, Planners
+from tokenmill.scheduler.plan import Chunk, StepPlan
 
 PADDING_ROW = -1
 ON_DEVICE = -1  # stands for a token or position that the sequence's row will supply
@@ -22,44 +25,74 @@ class StepShape(NamedTuple):
 
     tokens: int
     decodes: int
-    chunks: int
+    chunks: int  # but for those that are expanded
 
-    @classmethod
-    def of(cls, plan: StepPlan) -> "StepShape":
-        prefill_tokens = sum(chunk.stop - chunk.start for chunk in plan.chunks)
-        return cls(len(plan.decodes) + prefill_tokens, len(plan.decodes), len(plan.chunks))
+
+class Arranged(NamedTuple):
+    """A plan whose chunks are in the order of the step's tokens."""
+
+    plan: StepPlan
+    paged: list[Chunk]  # attend straight from the cache, as decodes do
+    expanded: list[Chunk]  # their work depends on the host's tables, so they rule out a graph
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return self.paged + self.expanded
+
+    @property
+    def shape(self) -> StepShape:
+        return StepShape(self.plan.num_tokens, len(self.plan.decodes), len(self.paged))
+
+
+NOTHING = Arranged(StepPlan(), [], [])
 
 
 class _Fields(NamedTuple):
-    counts: Array  # [2]
+    counts: Array  # [4]: the real rows of each table
     rows: Array  # [tokens]
     ids_and_positions: Array  # [2, tokens or a few more]
-    decode_items: Array  # [capacity, 3]
-    prefill_tiles: Array  # [capacity, 2]
+    tables: list[Array]  # of attention's work
 
 
 class StepInputs:
     """Owns the buffer that graphs read, and each row's last token and length."""
 
     def __init__(
-        self, planner: AttentionPlanner, largest: StepShape, max_rows: int, device: torch.device
+        self, planners: Planners, largest: StepShape, max_rows: int, device: torch.device
     ) -> None:
-        self._planner = planner
-        self._buffer = torch.zeros(self._bounds(largest)[-1], dtype=torch.int32, device=device)
+        self._planners = planners
+        size = max(self._bounds(shape)[-1] for shape in (largest, largest._replace(chunks=0)))
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
         self._row_state = torch.zeros(2, max_rows, dtype=torch.int32, device=device)
 
-    def upload(self, plan: StepPlan, shape: StepShape) -> None:
+    def arrange(self, plan: StepPlan) -> Arranged:
+        if self._planners.expansions is None:
+            return Arranged(plan, plan.chunks, [])
+        step = Arranged(plan, [], [])
+        choices = self._planners.expansions.choose(_spans(plan.chunks))
+        for chunk, expands in zip(plan.chunks, choices, strict=True):
+            (step.expanded if expands else step.paged).append(chunk)
+        return step
+
+    def upload(self, step: Arranged, shape: StepShape) -> Expansion | None:
         size = self._bounds(shape)[-1]
         staging = torch.zeros(size, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
-        self._pack(plan, self._fields(staging.numpy(), shape))
+        self._pack(step, self._planner(shape), self._fields(staging.numpy(), shape))
         self._buffer[:size].copy_(staging, non_blocking=True)
+        if not step.expanded:
+            return None
+        assert self._planners.expansions is not None
+        first_token = len(step.plan.decodes) + sum(each.stop - each.start for each in step.paged)
+        return self._planners.expansions.plan(first_token, _spans(step.expanded))
 
-    def complete(self, shape: StepShape) -> tuple[Tensor, TokenPlaces, AttentionWork]:
+    def complete(
+        self, shape: StepShape
+    ) -> tuple[Tensor, TokenPlaces, AttentionWork | AbsorbedWork]:
         """Give decodes their token and position, which the host may not know yet."""
         fields = self._fields(self._buffer, shape)
         given = fields.ids_and_positions[:, : shape.tokens]
         torch.where(given == ON_DEVICE, self._row_state[:, fields.rows], given, out=given)
-        work = self._planner.work(fields.counts, fields.decode_items, fields.prefill_tiles)
+        work = self._planner(shape).work(fields.counts, *fields.tables)
         return given[0], self.places(shape), work
 
     def places(self, shape: StepShape) -> TokenPlaces:
@@ -70,12 +103,15 @@ class StepInputs:
         """Make the sampled tokens their rows' next input."""
         self._row_state[:, sampled_at.rows] = torch.stack([tokens, sampled_at.positions + 1])
 
-    def _pack(self, plan: StepPlan, fields: _Fields) -> None:
-        decodes = len(plan.decodes)
+    def _planner(self, shape: StepShape) -> Planner:
+        return self._planners.mixed if shape.chunks else self._planners.decodes
+
+    def _pack(self, step: Arranged, planner: Planner, fields: _Fields) -> None:
+        plan, decodes = step.plan, len(step.plan.decodes)
         fields.rows[:decodes] = plan.decode_rows
         fields.ids_and_positions[:, :decodes] = ON_DEVICE
         stop = decodes
-        for chunk in plan.chunks:
+        for chunk in step.chunks:
             start, stop = stop, stop + chunk.stop - chunk.start
             fields.rows[start:stop] = chunk.sequence.row
             fields.ids_and_positions[0, start:stop] = chunk.sequence.tokens[
@@ -84,19 +120,17 @@ class StepInputs:
             fields.ids_and_positions[1, start:stop] = np.arange(chunk.start, chunk.stop)
         fields.rows[stop:] = PADDING_ROW
 
-        items = self._planner.decode_items(np.array(plan.decode_lengths, dtype=np.int32))
-        tiles = self._planner.prefill_tiles(decodes, [(c.start, c.stop) for c in plan.chunks])
-        fields.counts[:] = len(items), len(tiles)
-        fields.decode_items[: len(items)] = items
-        fields.prefill_tiles[: len(tiles)] = tiles
+        tables = planner.tables(np.array(plan.decode_lengths, dtype=np.int32), _spans(step.paged))
+        for index, table in enumerate(tables):
+            fields.counts[index] = len(table)
+            fields.tables[index][: len(table)] = table
 
     def _field_shapes(self, shape: StepShape) -> list[tuple[int, int]]:
         return [
-            (1, 2),
+            (1, 4),
             (1, shape.tokens),
             (2, _aligned(shape.tokens)),
-            (self._planner.decode_capacity(shape.decodes), 3),
-            (self._planner.prefill_capacity(shape.tokens, shape.chunks), 2),
+            *self._planner(shape).table_shapes(*shape),
         ]
 
     def _bounds(self, shape: StepShape) -> list[int]:
@@ -104,13 +138,17 @@ class StepInputs:
         return list(accumulate(sizes, initial=0))
 
     def _fields(self, buffer: Array, shape: StepShape) -> _Fields:
-        counts, rows, *others = (
+        counts, rows, ids_and_positions, *tables = (
             buffer[start : start + rows * cols].reshape(rows, cols)
             for start, (rows, cols) in zip(
                 self._bounds(shape), self._field_shapes(shape), strict=False
             )
         )
-        return _Fields(counts[0], rows[0], *others)
+        return _Fields(counts[0], rows[0], ids_and_positions, tables)
+
+
+def _spans(chunks: list[Chunk]) -> list[tuple[int, int]]:
+    return [(chunk.start, chunk.stop) for chunk in chunks]
 
 
 def _aligned(count: int) -> int:

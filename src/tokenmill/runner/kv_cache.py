@@ -50,25 +50,26 @@ class KVCache:
 
         def blocks(*tail: int, dtype: torch.dtype) -> list[Tensor]:
             shape = (pages, spec.heads.kv, layout.page_size, *tail)
-            return [torch.empty(shape, dtype=dtype, device=device) for _ in range(2 * layout.depth)]
+            return [torch.empty(shape, dtype=dtype, device=device) for _ in range(layout.depth)]
 
-        data = blocks(spec.heads.size, dtype=spec.dtype)
-        scales = blocks(dtype=torch.float32) if spec.has_token_scales else []
+        keys, values = (blocks(size, dtype=spec.dtype) for size in spec.sizes)
+        key_scales, value_scales = (
+            blocks(dtype=torch.float32) if is_scaled else [] for is_scaled in spec.scaled_by_token
+        )
         by_layer = {}
         for table, group in zip(self._tables, layout.groups, strict=True):
             for place, layer in enumerate(group):
-                own, pair = layout.specs[layer], slice(2 * place, 2 * place + 2)
-                keys, values = data[pair]
+                own = layout.specs[layer]
                 key_scale, value_scale = own.fixed_scales or (1.0, 1.0)
-                key_scales, value_scales = scales[pair] if own.has_token_scales else (None, None)
+                scales_keys, scales_values = own.scaled_by_token
                 by_layer[layer] = PagedKV(
-                    keys,
-                    values,
+                    keys[place],
+                    values[place],
                     table,
                     key_scale,
                     value_scale,
-                    key_scales,
-                    value_scales,
+                    key_scales[place] if scales_keys else None,
+                    value_scales[place] if scales_values else None,
                     own.window,
                 )
         self.layers = [by_layer[layer] for layer in range(len(by_layer))]

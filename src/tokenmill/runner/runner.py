@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from tokenmill.config.sampling import MAX_LOGPROBS
-from tokenmill.kernels.attention.work import AttentionPlanner
+from tokenmill.kernels.latent.slices import Expansion
 from tokenmill.kernels.logprobs import top_logprobs
 from tokenmill.kernels.paged_kv import TokenPlaces
 from tokenmill.layers.batch import Batch
 from tokenmill.models.base import CausalLM
-from tokenmill.runner.graphs import StepGraphs, decode_shape, mixed_shape
-from tokenmill.runner.inputs import StepInputs, StepShape
+from tokenmill.runner.graphs import StepGraphs, decode_shape, graph_shapes, mixed_shape
+from tokenmill.runner.inputs import NOTHING, StepInputs, StepShape
 from tokenmill.runner.kv_cache import CacheLayout, KVCache
+from tokenmill.runner.planning import make_planners
 from tokenmill.runner.results import DeviceLogprobs, PendingResult
 from tokenmill.runner.sampler import Sampler, TokenMasks
 from tokenmill.runner.transfer import upload
@@ -49,11 +50,11 @@ class Runner:
         self.model = model
         self.capacity = capacity
         self.device, dtype = model.embed_tokens.weight.device, model.embed_tokens.weight.dtype
-        rows, heads = capacity.max_num_seqs, layout.widest.heads
-        planner = AttentionPlanner(heads.query, heads.kv, heads.size, dtype, self.device)
+        rows, planners = capacity.max_num_seqs, make_planners(layout.widest, dtype, self.device)
+        self._expansions = planners.expansions
         self.cache = KVCache(layout, capacity.num_pages, rows, capacity.max_model_len, self.device)
         self._largest = mixed_shape(capacity.max_num_batched_tokens, rows)
-        self._inputs = StepInputs(planner, self._largest, rows, self.device)
+        self._inputs = StepInputs(planners, self._largest, rows, self.device)
         self._sampler = Sampler(max_rows=rows, vocab_size=vocab_size, device=self.device)
         self._graphs = StepGraphs()
 
@@ -64,24 +65,26 @@ class Runner:
         """Half of `launch`. The scheduler may commit an earlier plan before the other half."""
         self._sampler.admit(plan.admitted)
         self.cache.write_pages(plan.page_writes)
-        exact = StepShape.of(plan)
-        padded = self._graphs.pad(exact)
-        self._inputs.upload(plan, padded or exact)
-        hidden = self._graphs.replay(padded) if padded else self._forward(exact)
+        step = self._inputs.arrange(plan)
+        exact = step.shape
+        padded = None if step.expanded else self._graphs.pad(exact)
+        expansion = self._inputs.upload(step, padded or exact)
+        hidden = self._graphs.replay(padded) if padded else self._forward(exact, expansion)
         places = self._inputs.places(padded or exact)
 
-        prompt_logprobs, last_tokens = [], []
+        prompt_logprobs, last_tokens = [], {}
         stop = len(plan.decodes)
-        for chunk in plan.chunks:
+        for chunk in step.chunks:
             start, stop = stop, stop + chunk.stop - chunk.start
             if scores := self._score_prompt(chunk, hidden[start:stop]):
                 prompt_logprobs.append((chunk.sequence.spec.id, chunk.start + 1, scores))
-            if chunk.samples:
-                last_tokens.append(stop - 1)
+            last_tokens[chunk.sequence.row] = stop - 1
+        chunk_rows = [chunk.sequence.row for chunk in plan.chunks if chunk.samples]
         sampling: slice | Tensor = slice(len(plan.decodes))
-        if last_tokens:
-            sampling = upload(np.r_[: len(plan.decodes), last_tokens], self.device)
-        host_rows = plan.decode_rows + [c.sequence.row for c in plan.chunks if c.samples]
+        if chunk_rows:
+            indices = np.r_[: len(plan.decodes), [last_tokens[row] for row in chunk_rows]]
+            sampling = upload(indices, self.device)
+        host_rows = plan.decode_rows + chunk_rows
         places = TokenPlaces(places.rows[sampling], places.positions[sampling])
         return Unsampled(hidden[sampling], places, np.array(host_rows), prompt_logprobs)
 
@@ -106,24 +109,33 @@ class Runner:
         """Run steps of padding that launch every kernel and take the most memory a step can."""
         for size in _doublings(min(self.capacity.max_num_seqs, self._largest.tokens)):
             self._run_padding(decode_shape(size))
+        if self._expansions is not None:
+            self._run_padding(self._largest, self._expansions.padding())
         for size in _doublings(self._largest.tokens):
             hidden = self._run_padding(mixed_shape(size, self.capacity.max_num_seqs))
             logits = self.model.lm_head(hidden[:LOGIT_ROWS].normal_())
             self._sampler.warm_up(logits[: self.capacity.max_num_seqs])
             top_logprobs(logits, logits.new_zeros(len(logits), dtype=torch.int32), MAX_LOGPROBS)
 
+    def graph_shapes(self, max_tokens: int) -> list[StepShape]:
+        """Up to that size, the graphs that some step can use."""
+        rows, tokens = self.capacity.max_num_seqs, min(max_tokens, self._largest.tokens)
+        if self._expansions is not None:
+            tokens = int(min(tokens, self._expansions.most_absorbed_tokens(rows)))
+        return graph_shapes(tokens, rows)
+
     def capture(self, shapes: Sequence[StepShape]) -> None:
         if shapes:
-            self._inputs.upload(StepPlan(), max(shapes))
+            self._inputs.upload(NOTHING, max(shapes))
             self._graphs.capture(shapes, self._forward)
 
-    def _run_padding(self, shape: StepShape) -> Tensor:
-        self._inputs.upload(StepPlan(), shape)
-        return self._forward(shape)
+    def _run_padding(self, shape: StepShape, expansion: Expansion | None = None) -> Tensor:
+        self._inputs.upload(NOTHING, shape)
+        return self._forward(shape, expansion)
 
-    def _forward(self, shape: StepShape) -> Tensor:
+    def _forward(self, shape: StepShape, expansion: Expansion | None = None) -> Tensor:
         token_ids, places, work = self._inputs.complete(shape)
-        batch = Batch(places, work, self.cache.layers)
+        batch = Batch(places, work, self.cache.layers, expansion)
         return self.model.forward(self.model.embed_tokens(token_ids), batch)
 
     def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> DeviceLogprobs | None:

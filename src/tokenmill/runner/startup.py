@@ -13,8 +13,6 @@ from tokenmill.models.base import CausalLM
 from tokenmill.models.factory import NativeFactory
 from tokenmill.runner import memory
 from tokenmill.runner.device import sparing_openmp
-from tokenmill.runner.graphs import graph_shapes
-from tokenmill.runner.inputs import StepShape
 from tokenmill.runner.kv_cache import CacheLayout
 from tokenmill.runner.memory import GIB, Needs, gib
 from tokenmill.runner.runner import Capacity, Runner
@@ -55,9 +53,9 @@ def start_runner(
     layout = CacheLayout(model.cache_specs, settings.block_size)
     weights = memory.held_bytes() - before
     timer.mark("weights")
-    graph_tokens = min(settings.max_cudagraph_capture_size, wanted.max_num_batched_tokens)
-    shapes = [] if settings.enforce_eager else graph_shapes(graph_tokens, wanted.max_num_seqs)
-    needs = Needs(weights, _measure_workspace(model, layout, wanted, vocab_size, shapes, timer))
+    graph_tokens = 0 if settings.enforce_eager else settings.max_cudagraph_capture_size
+    workspace = _measure_workspace(model, layout, wanted, vocab_size, graph_tokens, timer)
+    needs = Needs(weights, workspace)
 
     def allocate() -> Runner:
         memory.held_bytes()
@@ -76,7 +74,7 @@ def start_runner(
     )
     timer.mark("memory plan")
 
-    runner.capture(shapes)
+    runner.capture(runner.graph_shapes(graph_tokens))
     runner.warm_up()  # takes the workspace now, in the sizes that fragment least
     torch.cuda.synchronize()
     timer.mark("graphs")
@@ -110,7 +108,7 @@ def _measure_workspace(
     layout: CacheLayout,
     wanted: Capacity,
     vocab_size: int,
-    shapes: list[StepShape],
+    graph_tokens: int,
     timer: PhaseTimer,
 ) -> int:
     """Compile, then run the largest steps on a runner whose cache is a single page."""
@@ -123,6 +121,7 @@ def _measure_workspace(
         trial.warm_up()
     timer.mark("kernels")
 
+    shapes = trial.graph_shapes(graph_tokens)
     trial.capture(sorted(shapes)[-1:])
     resident = memory.held_bytes()
     trial.warm_up()

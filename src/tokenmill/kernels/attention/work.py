@@ -55,6 +55,15 @@ class AttentionPlanner:
     def prefill_capacity(self, tokens: int, chunks: int) -> int:
         return tokens // self.tile_tokens + chunks if chunks else 0
 
+    def table_shapes(self, tokens: int, decodes: int, chunks: int) -> list[tuple[int, int]]:
+        return [(self.decode_capacity(decodes), 3), (self.prefill_capacity(tokens, chunks), 2)]
+
+    def tables(
+        self, lengths: NDArray[np.int32], chunks: list[tuple[int, int]]
+    ) -> list[NDArray[np.int64]]:
+        """For decodes of these lengths, and then chunks (start, stop)."""
+        return [self.decode_items(lengths), self.prefill_tiles(len(lengths), chunks)]
+
     def decode_items(self, lengths: NDArray[np.int32]) -> NDArray[np.int64]:
         """Items for tokens 0..n-1, longest context first. Upper bounds will do as `lengths`."""
         tokens = np.argsort(-lengths, kind="stable")

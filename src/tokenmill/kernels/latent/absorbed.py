@@ -1,0 +1,238 @@
+"""Attention on the latents themselves, for decodes and short chunks.
+
+With the keys' projection absorbed into the queries, all heads share one key, the latent and the
+rotated key side by side, and one value, the latent again.
+"""
+
+from __future__ import annotations
+
+import math
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from tokenmill.kernels.e4m3 import kernel_view, widen
+from tokenmill.kernels.latent.merge import merge_parts
+from tokenmill.kernels.latent.parts import PART_KEYS, PART_TOKENS, attend_part, read_cache
+from tokenmill.kernels.latent.shares import AbsorbedWork
+from tokenmill.kernels.latent.widths import block_for
+from tokenmill.kernels.launch import (
+    Block,
+    Pointer,
+    await_inputs,
+    cdiv,
+    kernel,
+    launch,
+    release_next,
+    tl,
+    uses_triton,
+)
+from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
+
+
+def absorbed_attention_reference(
+    query: Tensor, rotated: Tensor, kv: PagedKV, places: TokenPlaces, scale: float
+) -> Tensor:
+    out = torch.zeros_like(query)
+    for tokens, row, position in places.once_per_table(_runs, kv, len(query)):
+        absorbed, turned = (each[tokens].float().transpose(0, 1) for each in (query, rotated))
+        length, part = position + tokens.stop - tokens.start, None
+        for start in range(0, length, PART_KEYS):
+            latents, keys = read_cache(kv, row, start, min(start + PART_KEYS, length))
+            scores = absorbed @ latents.T + turned @ keys.T
+            part = attend_part(scores, latents, position - start, scale).merge(part)
+        assert part is not None
+        out[tokens] = part.out.transpose(0, 1)
+    return out
+
+
+def _runs(_: PagedKV, places: TokenPlaces, count: int) -> list[tuple[slice, int, int]]:
+    """Of the first `count` tokens: neighbours of one sequence, its row, and where they begin."""
+    rows, positions = places.rows[:count].tolist(), places.positions[:count].tolist()
+    runs = []
+    for (row, _block), run in groupby(range(count), lambda t: (rows[t], t // PART_TOKENS)):
+        tokens = list(run)
+        if row >= 0:
+            runs.append((slice(tokens[0], tokens[-1] + 1), row, positions[tokens[0]]))
+    return runs
+
+
+@kernel()
+def _attend_latents(
+    query: Block,
+    rotated: Block,
+    positions: Block,
+    start: Block,
+    stop: Block,
+    pages_ptr: Pointer,
+    latents_ptr: Pointer,
+    keys_ptr: Pointer,
+    key_scales_ptr: Pointer,
+    score_scale: Block,
+    latent_scale: Block,
+    RANK: tl.constexpr,
+    ROPE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> Block:
+    """Each pair's attention to those of keys start..stop that are not past its position.
+
+    Returns float32 [pairs, rank] and log2 of the denominators [pairs]: zero and very low for a
+    pair that sees no key. `start` is a multiple of BLOCK_N, and no other slot is loaded.
+    """
+    if key_scales_ptr is not None and query.dtype == tl.bfloat16:
+        # FP8 widens to float16 in one instruction, to bfloat16 in several.
+        query = tl.clamp(query.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
+        rotated = tl.clamp(rotated.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
+    dims = tl.arange(0, query.shape[1])[None, :]
+    rope_dims = tl.arange(0, rotated.shape[1])[None, :]
+    total = tl.zeros(query.shape, tl.float32)
+    largest = tl.full(positions.shape, -1e30, tl.float32)
+    denominator = tl.zeros(positions.shape, tl.float32)
+    for tile in range(start // BLOCK_N, tl.cdiv(stop, BLOCK_N)):
+        key_positions = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+        live = key_positions < stop
+        pages = tl.load(pages_ptr + key_positions // PAGE_SIZE, mask=live, other=0).to(tl.int64)
+        slots = pages * PAGE_SIZE + key_positions % PAGE_SIZE
+        latent_ptrs = latents_ptr + slots[:, None] * RANK + dims
+        key_ptrs = keys_ptr + slots[:, None] * ROPE + rope_dims
+        latents = tl.load(latent_ptrs, mask=live[:, None] & (dims < RANK), other=0.0)
+        keys = tl.load(key_ptrs, mask=live[:, None] & (rope_dims < ROPE), other=0.0)
+        latents, keys = widen(latents, query.dtype), widen(keys, query.dtype)
+
+        scores = tl.dot(rotated, tl.trans(keys), input_precision="ieee")
+        if key_scales_ptr is not None:  # into the latents' unit, so that the two sums are one
+            scores *= tl.load(key_scales_ptr + slots, mask=live, other=0.0)[None, :] / latent_scale
+        scores = tl.dot(query, tl.trans(latents), scores, input_precision="ieee")
+        visible = live[None, :] & (key_positions[None, :] <= positions[:, None])
+        scores = tl.where(visible, scores * (score_scale * latent_scale), float("-inf"))
+
+        new_largest = tl.maximum(largest, tl.max(scores, axis=1))
+        weights, fade = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
+        largest = new_largest
+        denominator = denominator * fade + tl.sum(weights, axis=1)
+        # Added outside the tensor cores, in which a long sum would drift low.
+        product = tl.dot(weights.to(query.dtype), latents, input_precision="ieee")
+        total = tl.fma(total, fade[:, None], product)
+    denominator = tl.maximum(denominator, 1e-30)
+    return total / denominator[:, None] * latent_scale, largest + tl.log2(denominator)
+
+
+@kernel("table_stride")
+def _absorbed_attention_kernel(
+    query_ptr: Pointer,
+    rotated_ptr: Pointer,
+    out_ptr: Pointer,
+    parts_ptr: Pointer,
+    logs_ptr: Pointer,
+    shares_ptr: Pointer,
+    items_ptr: Pointer,
+    rows_ptr: Pointer,
+    positions_ptr: Pointer,
+    page_table_ptr: Pointer,
+    latents_ptr: Pointer,
+    keys_ptr: Pointer,
+    key_scales_ptr: Pointer,
+    table_stride: int,
+    score_scale: float,
+    latent_scale: float,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    ROPE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    dims, rope_dims = tl.arange(0, BLOCK_RANK)[None, :], tl.arange(0, BLOCK_ROPE)[None, :]
+    pairs = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)  # from the first token's first head
+    # The step's layout was fixed before the first layer, so it needs no wait.
+    first_item = tl.load(shares_ptr + 2 * tl.program_id(1))
+    end_item = tl.load(shares_ptr + 2 * tl.program_id(1) + 1)
+    await_inputs(CHAINED)
+    release_next(CHAINED)
+
+    for item in range(first_item, end_item):
+        token = tl.load(items_ptr + 5 * item).to(tl.int64)
+        count = tl.load(items_ptr + 5 * item + 1)
+        start = tl.load(items_ptr + 5 * item + 2)
+        stop = tl.load(items_ptr + 5 * item + 3)
+        part = tl.load(items_ptr + 5 * item + 4).to(tl.int64)
+        pages_ptr = page_table_ptr + tl.load(rows_ptr + token).to(tl.int64) * table_stride
+        position = tl.load(positions_ptr + token)
+
+        is_pair = pairs < count * HEADS
+        index = (token * HEADS + pairs)[:, None]
+        inside = is_pair[:, None] & (dims < RANK)
+        query = tl.load(query_ptr + index * RANK + dims, mask=inside, other=0.0)
+        inside_rope = is_pair[:, None] & (rope_dims < ROPE)
+        rotated = tl.load(rotated_ptr + index * ROPE + rope_dims, mask=inside_rope, other=0.0)
+        out, log = _attend_latents(
+            query, rotated, position + pairs // HEADS, start, tl.minimum(stop, position + count),
+            pages_ptr, latents_ptr, keys_ptr, key_scales_ptr, score_scale, latent_scale,
+            RANK, ROPE, PAGE_SIZE, BLOCK_N,
+        )  # fmt: skip
+
+        if part < 0:
+            tl.store(out_ptr + index * RANK + dims, out, mask=inside)
+        else:
+            in_parts = part * tl.num_programs(0) * BLOCK_M + pairs
+            tl.store(parts_ptr + in_parts[:, None] * RANK + dims, out, mask=inside)
+            tl.store(logs_ptr + in_parts, log, mask=is_pair)
+
+
+def absorbed_attention(
+    query: Tensor,
+    rotated: Tensor,
+    kv: PagedKV,
+    places: TokenPlaces,
+    work: AbsorbedWork,
+    scale: float,
+) -> Tensor:
+    """Queries [tokens, heads, rank] and [tokens, heads, rope] -> latents [tokens, heads, rank].
+
+    They are the step's first tokens, already in the cache. Padding rows are left undefined.
+    """
+    if not uses_triton(query):
+        return absorbed_attention_reference(query, rotated, kv, places, scale)
+    assert query.is_contiguous() and rotated.is_contiguous()
+    (_, heads, rank), tiles = query.shape, work.tiles
+    head_blocks = cdiv(heads, tiles.pairs)
+    out = torch.empty_like(query)
+    logs = query.new_empty(work.most_parts, head_blocks * tiles.pairs, dtype=torch.float32)
+    parts = logs.new_empty(*logs.shape, rank)
+    launch(
+        _absorbed_attention_kernel,
+        (head_blocks, len(work.shares)),
+        query,
+        rotated,
+        out,
+        parts,
+        logs,
+        work.shares,
+        work.items,
+        places.rows,
+        places.positions,
+        kv.page_table,
+        kernel_view(kv.values),
+        kernel_view(kv.keys),
+        kv.key_token_scales,
+        kv.page_table.stride(0),
+        scale * math.log2(math.e),
+        kv.value_scale,
+        HEADS=heads,
+        RANK=rank,
+        ROPE=kv.head_size,
+        PAGE_SIZE=kv.page_size,
+        BLOCK_M=tiles.pairs,
+        BLOCK_N=tiles.keys,
+        BLOCK_RANK=block_for(rank),
+        BLOCK_ROPE=block_for(kv.head_size),
+        num_stages=tiles.stages,
+        num_warps=tiles.warps,
+    )
+    merge_parts(parts, logs, work, out)
+    return out
