@@ -10,9 +10,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.engines import load_reference
-from tests.support.tiny_llm import answer, greedy, open_llm, write_tiny_chat_model
+from tests.support.checkpoints import change_config, change_tensors
+from tests.support.engines import load_reference, reference_logits
+from tests.support.latent import write_tiny_deepseek
+from tests.support.tiny_llm import VOCAB_SIZE, answer, greedy, open_llm, write_tiny_chat_model
 from tests.support.tiny_models import write_tiny_model
+from tests.support.tiny_tokenizers import write_sentencepiece
 from tokenmill.config.settings import Settings
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.tools import logits
@@ -185,6 +188,30 @@ def test_experts_share_an_input_scale_though_some_are_never_reached(
         scale = written[f"{block}.experts.{expert}.{part}_proj.input_global_scale"].item()
         assert 6 * 448 / scale == pytest.approx(peaks[part].abs().max().item(), 1e-4)
     assert quantization_of(out)["ignore"] == ["lm_head", f"{block}.router.layer"]
+
+
+@pytest.mark.parametrize("weights", ["fp8", "nvfp4"])
+def test_deepseek_keeps_the_latents_projection_and_its_prediction_layer(
+    tokenmill, tmp_path, out, text, weights, device
+):
+    model = write_sentencepiece(write_tiny_deepseek(tmp_path / "model", vocab_size=VOCAB_SIZE))
+    want = reference_logits(load_reference(model), IDS)
+    layers = json.loads((model / "config.json").read_text())["num_hidden_layers"]
+    predictor = f"model.layers.{layers}.eh_proj"
+    change_tensors(model, {f"{predictor}.weight": torch.ones(16, 32)})
+    change_config(model, num_nextn_predict_layers=1)
+    flags = "--format", weights, "--calibration", text, "--device", device, "--dtype", "float32"
+
+    refused = tokenmill("quantize", model, out, *flags, "--kv-cache", "fp8")
+    assert "caches latents" in refused.errors[0] and not out.exists()
+    assert tokenmill("quantize", model, out, *flags).code == 0
+
+    torch.testing.assert_close(logits_of(model), want, atol=1e-4, rtol=0)
+    on_load = logits_of(model, quantization=weights)
+    torch.testing.assert_close(logits_of(out), on_load, atol=1e-4, rtol=0)
+    assert (on_load - want).abs().max() > 0.05
+    kept = {predictor, f"{LAYER}.self_attn.kv_b_proj", f"{LAYER}.mlp.gate"}
+    assert kept < set(quantization_of(out)["ignore"])
 
 
 def test_each_step_of_quantization_shows_in_the_report(tokenmill, model, tmp_path, device):

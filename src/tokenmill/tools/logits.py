@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from torch import Tensor
 from tokenmill.checkpoint.config import load_config
 from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
-from tokenmill.kernels.attention.work import AttentionPlanner
+from tokenmill.kernels.attention.work import AttentionWork
+from tokenmill.kernels.latent.shares import AbsorbedWork
 from tokenmill.kernels.launch import cdiv
 from tokenmill.kernels.paged_kv import TokenPlaces
 from tokenmill.layers.batch import Batch
@@ -20,6 +22,7 @@ from tokenmill.models.factory import NativeFactory
 from tokenmill.runner.device import check_machine, choose_dtype, device_name
 from tokenmill.runner.kv_cache import CacheLayout, KVCache
 from tokenmill.runner.memory import gib, is_out_of_memory
+from tokenmill.runner.planning import make_planners
 
 
 class TooLargeError(SettingsError):
@@ -33,8 +36,7 @@ class Scorer:
         self.model = model
         self.device, self.dtype = model.embed_tokens.weight.device, model.embed_tokens.weight.dtype
         layout = CacheLayout(model.cache_specs, page_size)
-        heads = layout.widest.heads
-        self._planner = AttentionPlanner(heads.query, heads.kv, heads.size, self.dtype, self.device)
+        self._planner = make_planners(layout.widest, self.dtype, self.device).mixed
         self._cache = KVCache(layout, layout.pages_for(max_length), 1, max_length, self.device)
         pages = cdiv(max_length, page_size)
         for group in range(len(layout.groups)):
@@ -48,16 +50,10 @@ class Scorer:
 
     def hidden(self, ids: Sequence[int]) -> Tensor:
         """[tokens, hidden]: the final hidden states."""
-
-        def tensor(values: object) -> Tensor:
-            return torch.tensor(values, dtype=torch.int32, device=self.device)
-
         self._length = length = len(ids)
-        tiles = tensor(self._planner.prefill_tiles(0, [(0, length)]).tolist())
-        work = self._planner.work(tensor([0, len(tiles)]), tiles.new_empty(0, 3), tiles)
-        places = TokenPlaces(tensor([0] * length), tensor(range(length)))
-        embeddings = self.model.embed_tokens(tensor(ids))
-        return self.model.forward(embeddings, Batch(places, work, self._cache.layers))
+        places = TokenPlaces(self._integers([0] * length), self._integers(range(length)))
+        batch = Batch(places, self._work(length), self._cache.layers)
+        return self.model.forward(self.model.embed_tokens(self._integers(ids)), batch)
 
     def cached(self, layer: int) -> tuple[Tensor, Tensor]:
         """The last sequence's keys and values as they are stored: [tokens, kv heads, head size]."""
@@ -71,6 +67,18 @@ class Scorer:
         del self.model, self._cache
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def _work(self, length: int) -> AttentionWork | AbsorbedWork:
+        tables = self._planner.tables(np.empty(0, np.int32), [(0, length)])
+        shapes = self._planner.table_shapes(length, 0, 1)
+        padded = (
+            self._integers(np.pad(table, [(0, rows - len(table)), (0, 0)]))
+            for table, (rows, _) in zip(tables, shapes, strict=True)
+        )
+        return self._planner.work(self._integers(list(map(len, tables))), *padded)
+
+    def _integers(self, values: object) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
 
 
 @contextmanager

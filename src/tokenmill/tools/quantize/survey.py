@@ -17,9 +17,8 @@ from tokenmill.checkpoint.tensors import TensorFiles
 from tokenmill.layers.attention import PagedAttention
 from tokenmill.layers.experts import Experts
 from tokenmill.layers.linear import Linear
-from tokenmill.layers.weights import Weights
 from tokenmill.models.base import CausalLM
-from tokenmill.models.factory import FAMILIES
+from tokenmill.models.factory import read_model
 from tokenmill.quant.description import Quantization
 from tokenmill.quant.experts.in_turn import ExpertsInTurn
 from tokenmill.quant.formats.base import LinearWeight
@@ -42,8 +41,7 @@ class Survey:
 
 def survey(config: PreTrainedConfig, files: TensorFiles) -> Survey:
     reader = _HollowReader(files)
-    model = FAMILIES[config.model_type](config, Weights(reader, Quantization()))
-    reader.check_all_read()
+    model = read_model(config, reader, Quantization())
     linears = [
         FusedLayer(path, reader.modules_in(weight), weight.shape)
         for path, weight in _weights(model)
