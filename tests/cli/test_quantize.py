@@ -168,7 +168,7 @@ def test_experts_share_an_input_scale_though_some_are_never_reached(
     model = write_tiny_chat_model(tmp_path / "model", family="granitemoe", **sizes)
     flags = "--format", "nvfp4", "--calibration", text, "--device", device, "--dtype", "float32"
     result = tokenmill("quantize", model, out, *flags)
-    assert result.code == 0 and "transformers reads this model's experts only" in result.err
+    assert result.code == 0 and "the experts are written singly" in result.err
     assert 0 < figure("KL divergence", result.out) < 0.5
 
     reference, calls = load_reference(model), []

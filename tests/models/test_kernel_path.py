@@ -4,6 +4,7 @@ import pytest
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from tests.support.checkpoints import build_model
 from tests.support.engines import (
     assert_greedy_by_reference,
     generate,
@@ -15,6 +16,8 @@ from tests.support.engines import (
 from tests.support.numerics import relative_error
 from tests.support.tiny_models import SMOLLM, write_tiny_model
 from tokenmill.checkpoint.hub import locate
+from tokenmill.kernels.launch import forcing_triton
+from tokenmill.models.cost import ModelCost
 
 
 def test_tiny_model_in_mixed_steps(tmp_path, kernel_device):
@@ -25,6 +28,17 @@ def test_tiny_model_in_mixed_steps(tmp_path, kernel_device):
         answers = generate(engine, prompts, 4)
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_greedy_by_reference(load_reference(folder), prompt, answer)
+
+
+def test_experts_beside_a_shared_one(tmp_path, kernel_device):
+    folder = write_tiny_model(tmp_path, "qwen2_moe", num_hidden_layers=1)
+    (prompt,) = random_prompts([5])
+    with start_engine(folder, kernel_device) as engine:
+        (answer,) = generate(engine, [prompt], 2)
+        cost = engine.info.cost
+    assert_greedy_by_reference(load_reference(folder), prompt, answer)
+    with forcing_triton(False):  # stacks cost what single experts do
+        assert cost == ModelCost.of(build_model(folder))
 
 
 def test_fp8_checkpoint_matches_its_producer(checkpoints, kernel_device):

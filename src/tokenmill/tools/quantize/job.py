@@ -205,7 +205,7 @@ def _warn_of_unstacking(found: Survey, model_type: str) -> None:
     if model_type in ("granitemoe", "mixtral") and any(map(found.tensors.share_of, weights)):
         logger.warning(
             "the experts are written singly, as the format requires. tokenmill loads them, but "
-            "transformers reads this model's experts only stacked, as the original has them"
+            "transformers does not know this family's experts by their new names"
         )
 
 
