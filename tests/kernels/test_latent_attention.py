@@ -74,6 +74,8 @@ def small_slices(monkeypatch):
 @pytest.mark.parametrize("is_fp8", [False, True])
 def test_kernels_in_a_mixed_step(is_fp8, kernel_dtype, kernel_device):
     """M1"""
+    if (kernel_dtype, kernel_device) == (torch.float32, "cpu"):
+        pytest.skip("its small tiles take the interpreter long; the tests below use them")
     check_step(AWKWARD, kernel_dtype, is_fp8, kernel_device, **MIXED)
 
 
@@ -89,8 +91,8 @@ def test_references_in_a_mixed_step(is_fp8, device, monkeypatch):
 
 
 def test_heads_beyond_one_tile(kernel_device):
-    widths = Widths(heads=20, rank=16, plain=8, rope=4, value=8)
-    check_step(widths, torch.float32, False, kernel_device, [150], [(3, 5)], page_size=4)
+    widths = Widths(heads=17, rank=16, plain=8, rope=4, value=8)
+    check_step(widths, torch.float32, False, kernel_device, [150], [(3, 5)], [(2, 9)], page_size=4)
 
 
 def test_chunk_that_is_split_between_its_own_tokens(kernel_device, monkeypatch):

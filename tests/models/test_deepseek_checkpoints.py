@@ -69,7 +69,7 @@ def test_as_the_checkpoint_says(checkpoints, name, dtype, device):
 
 
 @pytest.mark.usefixtures("form")
-@pytest.mark.parametrize("chunk", [1, 7, 16, 48])
+@pytest.mark.parametrize("chunk", [pytest.param(1, marks=pytest.mark.slow), 7, 16, 48])
 def test_fp8_latents_in_chunks_and_on_a_prefix_hit(checkpoints, chunk, device):
     """M1"""
     expected = expected_of(checkpoints / NVFP4)

@@ -103,7 +103,8 @@ class AbsorbedPlanner:
         first_keys = firsts[np.searchsorted(ends, cuts, side="right")]
         cuts = np.append(np.where(cuts <= first_keys, first_keys - fixed, cuts), total)
 
-        bounds = np.union1d(cuts, ends)
+        bounds = np.sort(np.append(cuts, ends))
+        bounds = bounds[np.append(True, bounds[1:] > bounds[:-1])]  # far quicker than `unique`
         first_items = np.searchsorted(bounds, cuts)
         owners = np.searchsorted(ends, bounds[:-1], side="right")
         starts = np.maximum(bounds[:-1] - firsts[owners], 0) * keys
