@@ -185,3 +185,6 @@ def test_experts_compile_to_them_too(capability, shared_memory, instructions):
     matmuls = [ptx for name, _, ptx in compiled if name == "_fp4_grouped_kernel"]
     assert len(matmuls) == 3
     assert all(each in ptx for each in instructions for ptx in matmuls)
+    # In any other layout than that of the linear layers, each step would cross between threads.
+    few = [(shared, ptx) for name, shared, ptx in compiled if name == "_four_bit_few_pairs_kernel"]
+    assert few and all(shared <= 4096 and ptx.count("shfl.") < 60 for shared, ptx in few)

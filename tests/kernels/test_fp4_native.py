@@ -144,7 +144,8 @@ def test_faulty_kernels_give_way_with_one_warning(fault, blackwell, monkeypatch,
     assert "\n" not in warning.message
 
 
-GAPS = {"modelopt-llama-nvfp4": 0.14, "ct-llama-nvfp4": 0.16}  # what FP4 activations add
+# What FP4 activations add.
+GAPS = {"modelopt-llama-nvfp4": 0.14, "ct-llama-nvfp4": 0.16, "modelopt-qwen3moe-nvfp4": 0.14}
 
 
 def assert_matches_the_producer(folder, device):

@@ -9,6 +9,7 @@ from tokenmill.kernels.four_bit import few_tokens, many_tokens
 from tokenmill.kernels.four_bit.epilogue import load_row_terms, own_row_tiles, store_outputs
 from tokenmill.kernels.four_bit.grouped_plans import FewPairs, choose_plan
 from tokenmill.kernels.four_bit.tiles import ROWS, TiledWeight
+from tokenmill.kernels.fp8 import Activation
 from tokenmill.kernels.launch import (
     Block,
     Pointer,
@@ -139,7 +140,7 @@ def grouped_four_bit(x: Tensor, stack: TiledWeight, groups: Groups) -> Tensor:
     return _multiply(x, stack, groups, swiglu=False)
 
 
-def grouped_four_bit_swiglu(x: Tensor, stack: TiledWeight, groups: Groups) -> Tensor:
+def grouped_four_bit_swiglu(x: Tensor, stack: TiledWeight, groups: Groups) -> Activation:
     """`swiglu(grouped_four_bit(x))`, the gate's rows first."""
     if stack.shape[0] // 2 % ROWS:  # one tile holds the gate's last rows and the first of up
         return swiglu(grouped_four_bit(x, stack, groups))
