@@ -21,6 +21,7 @@ from tokenmill.kernels.launch import (
     release_next,
     tl,
 )
+from tokenmill.kernels.products import add_decoded_product
 
 
 def max_tokens(weight: Tensor) -> int:
@@ -102,7 +103,10 @@ def _small_matmul_kernel(
             x = tl.load(x_ptrs + start, mask=is_token[None, :] & inside[:, None], other=0.0)
         if WIDEN:
             x = x.to(tl.float16)
-        total = tl.dot(widen(weight, x.dtype), x, total, input_precision="ieee")
+        if weight.dtype == x.dtype:
+            total = tl.dot(weight, x, total, input_precision="ieee")
+        else:
+            total = add_decoded_product(total, widen(weight, x.dtype), x)
     release_next(CHAINED)  # any earlier, and waiting programs crowd out working ones
 
     out = tl.trans(total)

@@ -34,6 +34,7 @@ from tokenmill.kernels.launch import (
     release_next,
     tl,
 )
+from tokenmill.kernels.products import add_decoded_product
 from tokenmill.kernels.swiglu import gated
 
 
@@ -59,7 +60,9 @@ def _weight_rows(part: Block, FORM: tl.constexpr, BLOCK_N: tl.constexpr) -> Bloc
     """Past the end they repeat the last one, which spares the loads a mask."""
     OUTPUTS: tl.constexpr = FORM.outputs
     index = tl.arange(0, BLOCK_N)
-    if FORM.swiglu:  # gate and up alternate in eights, as a thread holds the sums of rows r and r + 8
+    if (
+        FORM.swiglu
+    ):  # gate and up alternate in eights, as a thread holds the sums of rows r and r + 8
         column = part * (BLOCK_N // 2) + index // 16 * 8 + index % 8
         row = tl.minimum(column, OUTPUTS // 2 - 1) + index // 8 % 2 * (OUTPUTS // 2)
     else:
@@ -133,8 +136,10 @@ def _sum_products(
             else:
                 product = tl.dot(weight, x.T, input_precision="ieee")
                 total += product * (scales[:, None] * x_scales[None, :])
-        else:
+        elif weight_ptr.dtype.element_ty == x.dtype:
             total = tl.dot(weight, x.T, total, input_precision="ieee")
+        else:
+            total = add_decoded_product(total, weight, x.T)
     if PAIRS_DOWN:
         total = total.T
     if scales_ptr is not None and not HAS_RUNS:
@@ -221,7 +226,7 @@ def grouped_matmul(
 
     The weight's scales have an axis of slots too. A fixed scale is [slots], or for `x` also [1].
     """
-    values, (_, outputs, inputs) = values_of(x), weight.shape
+    values, outputs = values_of(x), weight.shape[1]
     assert values.is_contiguous() and weight.is_contiguous()
     assert wanted is None or wanted.scale is not None  # no program sees enough to fit a scale
     width = outputs // 2 if swiglu else outputs

@@ -23,6 +23,7 @@ from tokenmill.kernels.launch import (
     release_next,
     tl,
 )
+from tokenmill.kernels.products import add_decoded_product
 
 MAX_TOKENS = 512  # beyond this, decoding for cuBLAS is faster
 _STEP = 2 * COLUMNS
@@ -93,7 +94,7 @@ def sum_products(
         packed = load_tiles(weight, rows, tiles, INPUTS, GROUP, RAGGED, False)
         weights = decode_tiles(packed, x.dtype, GROUP > 0)
         weights = weights.reshape(ROW_TILES, COLUMN_TILES, 16, 64).permute(0, 2, 1, 3)
-        total = tl.dot(weights.reshape(BLOCK_N, BLOCK_K), x.trans(), total, input_precision="ieee")
+        total = add_decoded_product(total, weights.reshape(BLOCK_N, BLOCK_K), x.trans())
     return total
 
 
