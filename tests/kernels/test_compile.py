@@ -16,6 +16,7 @@ from tokenmill.kernels.small_matmul import choose_tiles, max_tokens
 
 pytest.importorskip("triton")
 from tests.support.kernel_compile import CARDS
+from tests.support.sass import overwritten_operands
 
 # The kernels that only some cards launch.
 ONLY_ON = {
@@ -24,6 +25,9 @@ ONLY_ON = {
     "_cuda_core_matmul_kernel": {89},
     "_fp4_matmul_kernel": {100},
     "_fp4_quantize_kernel": {100},
+    "_fp4_grouped_kernel": {100},
+    "_fp4_quantize_pairs_kernel": {100},
+    "_tall_attention_kernel": {90},
 }
 
 
@@ -48,10 +52,22 @@ def test_kernels_compile_and_fit(capability, extent):
     compiled = json.loads(finished.stdout)
 
     expected = {name for name in defined_kernels() if capability in ONLY_ON.get(name, CARDS)}
-    assert {name for name, *_ in compiled} == expected
-    assert [each for each in compiled if each[1] > CARDS[capability].shared_memory] == []
+    assert {each["name"] for each in compiled} == expected
+    assert [each for each in compiled if each["shared"] > CARDS[capability].shared_memory] == []
     # Its last sum takes a few. Far more mean that this Triton lays the dot out in another way.
-    assert max(each[2] for each in compiled if each[0] == "_four_bit_few_tokens_kernel") < 40
+    few_tokens = [each for each in compiled if each["name"] == "_four_bit_few_tokens_kernel"]
+    assert max(each["shuffles"] for each in few_tokens) < 40
+    assert [each for each in compiled if each["races"]] == []
+
+
+@pytest.mark.parametrize("pending, faults", [(0, 0), (1, 1)])
+def test_the_check_for_races_sees_one_across_a_loop(pending, faults):
+    loop = f""".L_x_1:
+        /*00*/ LDS.64 R88, [R16] ;
+        /*10*/ HGMMA.64x128x16.F32.BF16 R24, R89, gdesc[UR16], R24, gsb0 ;
+        /*20*/ WARPGROUP.DEPBAR.LE gsb0, {pending:#x} ;
+        /*30*/ @!P4 BRA `(.L_x_1) ;"""
+    assert len(overwritten_operands(loop)) == faults
 
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=map(str, CARDS))

@@ -1,7 +1,7 @@
 """`python -m tests.support.compile_all 90 [variants]`: compile what engines launch on such a GPU.
 
 Real runners warm up on the CPU, for their smallest and largest step, with their kernels diverted to
-the compiler. Prints each kernel's name, shared memory and shuffles between threads as JSON.
+the compiler. Prints what `describe` finds in each kernel as JSON.
 """
 
 import json
@@ -13,7 +13,11 @@ from unittest import mock
 import torch
 from transformers import AutoConfig
 
+from tests.support.compile_experts import launch_experts
+from tests.support.compile_fp4 import launch_four_bit_experts
+from tests.support.compile_latent import launch_latent_kernels, launch_latent_variants
 from tests.support.kernel_compile import compiling_for
+from tests.support.sass import disassemble, overwritten_operands
 from tokenmill.checkpoint.reader import RandomReader
 from tokenmill.config.settings import Settings
 from tokenmill.kernels.bandwidth import BLOCK_SIZE, block_sums
@@ -127,6 +131,16 @@ def skipped_matmul(x, weight, bias=None):
     return x.new_zeros(len(x), len(weight))
 
 
+def describe(kernel):
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "shuffles": ptx.count("shfl."),
+        "races": len(overwritten_operands(disassemble(kernel))) if "wgmma" in ptx else 0,
+    }
+
+
 if __name__ == "__main__":
     torch.nn.functional.linear = skipped_matmul  # slow on a CPU, and its results are not used
     # The FP4 kernel's trial needs results, and here no kernel runs.
@@ -135,6 +149,10 @@ if __name__ == "__main__":
     with trusting, extremes, compiling_for(int(sys.argv[1])) as compiled:
         block_sums(torch.empty(1, BLOCK_SIZE))
         swiglu(torch.empty(1, 256))
-        for engine in VARIANTS if "variants" in sys.argv else EACH_KERNEL:
+        variants = "variants" in sys.argv
+        for engine in VARIANTS if variants else EACH_KERNEL:
             engine.warm_up()
-    print(json.dumps([(k.name, k.metadata.shared, k.asm["ptx"].count("shfl.")) for k in compiled]))
+        launch_experts(variants)
+        launch_four_bit_experts(variants)
+        launch_latent_variants() if variants else launch_latent_kernels()
+    print(json.dumps([describe(each) for each in compiled]))

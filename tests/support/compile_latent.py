@@ -34,12 +34,15 @@ def launch_step(heads, dtype, cached, *step, interleaved=True, rounding=None):
 def launch_latent_kernels():
     """Each of them once."""
     launch_step(128, torch.bfloat16, FP8, [9], [], [(0, 2)])
+    if hardware(torch.device("cpu")).capability == 90:  # where many heads have their own kernel
+        launch_step(16, torch.bfloat16, FP8, [9])
 
 
 def launch_latent_variants():
     launch_step(16, torch.bfloat16, FP8, [9])
     launch_step(16, torch.bfloat16, torch.bfloat16, [9])
     launch_step(128, torch.bfloat16, FP8, [9], [(0, 20)], [(0, 2)])
+    launch_step(128, torch.bfloat16, torch.bfloat16, [9])
     launch_step(16, torch.float16, torch.float16, [9], [(0, 20)], [(0, 2)], interleaved=False)
     rounding = Fp8Input(group=128) if hardware(torch.device("cpu")).has_fp8 else None
     launch_step(16, torch.float32, torch.float32, [9], [], [(0, 2)], rounding=rounding)

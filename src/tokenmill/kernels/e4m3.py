@@ -31,6 +31,15 @@ def _four_codes_to(pair_type: str, shift: int, factor: int) -> Any:
 
 _FOUR_TO_FLOAT16 = _four_codes_to("f16x2", shift=7, factor=0x5C00)  # 2**8
 _FOUR_TO_BFLOAT16 = _four_codes_to("bf16x2", shift=4, factor=0x7B80)  # 2**120
+# From Ada on: two pairs of codes -> the first of each, and the second.
+PAIRS_TO_FLOAT16 = tl and tl.constexpr("""{
+    .reg .b32 both;
+    .reg .b16 firsts, seconds;
+    prmt.b32 both, $2, 0, 0x3120;
+    mov.b32 {firsts, seconds}, both;
+    cvt.rn.f16x2.e4m3x2 $0, firsts;
+    cvt.rn.f16x2.e4m3x2 $1, seconds;
+}""")
 
 
 def kernel_view(tensor: Tensor, widened_to: torch.dtype | None = None) -> Tensor:
@@ -45,6 +54,18 @@ def widen(x: Block, dtype: tl.constexpr) -> Block:
     if x.dtype == tl.uint8:
         x = _decode(x, tl.bfloat16 if dtype == tl.bfloat16 else tl.float16)
     return x.to(dtype)
+
+
+@kernel()
+def widen_pairs(pairs: Block, dtype: tl.constexpr, HAS_FP8: tl.constexpr) -> Block:
+    """Int16, each two neighbouring codes -> the first and the second ones, in `dtype`."""
+    if HAS_FP8 and not INTERPRETED:
+        first, second = tl.inline_asm_elementwise(
+            PAIRS_TO_FLOAT16, "=r,=r,r", [pairs], (tl.float16, tl.float16), is_pure=True, pack=2
+        )
+    else:
+        first, second = pairs.to(tl.uint8), (pairs >> 8).to(tl.uint8)
+    return widen(first, dtype), widen(second, dtype)
 
 
 @kernel()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -132,7 +133,7 @@ def compiling_in_parallel() -> Iterator[list[Any]]:
     compiled: list[Any] = []
     token = _compiling.set(compiled)
     try:
-        with ThreadPoolExecutor() as pool:
+        with _without_collections(), ThreadPoolExecutor() as pool:
             with triton.AsyncCompileMode(pool):
                 yield compiled
             compiled[:] = {each.result() if hasattr(each, "result") else each for each in compiled}
@@ -141,6 +142,18 @@ def compiling_in_parallel() -> Iterator[list[Any]]:
             list(pool.map(lambda each: build_launcher(each.src, each.metadata), compiled))
     finally:
         _compiling.reset(token)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """In some releases of Python, one can switch threads inside `ast.parse`, which then fails."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @kernel()

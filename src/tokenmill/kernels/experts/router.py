@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenmill.kernels.launch import (
+    Block,
     Pointer,
     await_inputs,
     cdiv,
@@ -24,6 +25,12 @@ def router_logits_reference(x: Tensor, weight: Tensor) -> Tensor:
     return F.linear(x.float(), weight.float())[None]
 
 
+@kernel()
+def _load_tile(ptr: Pointer, row: Block, rows: Block, column: Block, WIDTH: tl.constexpr) -> Block:
+    inside = (row < rows)[:, None] & (column < WIDTH)[None, :]
+    return tl.load(ptr + row[:, None] * WIDTH + column[None, :], mask=inside, other=0.0)
+
+
 @kernel("tokens")
 def _router_logits_kernel(
     x_ptr: Pointer,
@@ -38,20 +45,21 @@ def _router_logits_kernel(
     BLOCK_K: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    expert = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    expert = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    column = tl.program_id(2) * SPAN + tl.arange(0, BLOCK_K)
+    # The first weights travel while the kernel before still runs.
+    weight = _load_tile(weight_ptr, expert, EXPERTS, column, INPUTS)
     await_inputs(CHAINED)
     release_next(CHAINED)
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for start in range(0, SPAN, BLOCK_K):
-        depth = tl.program_id(2) * SPAN + start + tl.arange(0, BLOCK_K)
-        across, down = depth[None, :], depth[:, None]
-        x = tl.load(x_ptr + token * INPUTS + across, (token < tokens) & (across < INPUTS), 0.0)
-        weight_ptrs = weight_ptr + expert * INPUTS + down
-        weight = tl.load(weight_ptrs, (expert < EXPERTS) & (down < INPUTS), 0.0)
-        total = tl.dot(x, weight, total, input_precision="ieee")
-    offsets = (tl.program_id(2) * tokens + token) * EXPERTS + expert
-    tl.store(out_ptr + offsets, total, mask=(token < tokens) & (expert < EXPERTS))
+    x = _load_tile(x_ptr, token, tokens, column, INPUTS)
+    total = tl.dot(x, weight.T, input_precision="ieee")
+    for start in range(BLOCK_K, SPAN, BLOCK_K):
+        x = _load_tile(x_ptr, token, tokens, column + start, INPUTS)
+        weight = _load_tile(weight_ptr, expert, EXPERTS, column + start, INPUTS)
+        total = tl.dot(x, weight.T, total, input_precision="ieee")
+    offsets = (tl.program_id(2) * tokens + token[:, None]) * EXPERTS + expert[None, :]
+    tl.store(out_ptr + offsets, total, mask=(token < tokens)[:, None] & (expert < EXPERTS)[None, :])
 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:

@@ -41,7 +41,9 @@ def choose_tiles(
         # Small enough that programs share a processor: one scales its sums while another adds.
         pairs, rows, row_bytes, stages, warps = (64,), 128, 128, 3 if run else 4, 4
     elif size > 128 and is_direct and inputs * input_bytes > 1024 and card.capability == 90:
-        pairs, rows, row_bytes, stages, warps = (256, 128, 32), 128, 128, 4, 8
+        is_wide = outputs > inputs and input_bytes == 2
+        pairs, rows = ((128, 32), 256) if is_wide else ((256, 128, 32), 128)
+        row_bytes, stages, warps = 128, 4, 8
     else:
         pairs, rows, row_bytes, stages, warps = (128, 32), 128, 128, 3, 8
 

@@ -172,7 +172,7 @@ def _multiply(x: Tensor, stack: TiledWeight, groups: Groups, swiglu: bool) -> Te
             BLOCK_M=plan.pairs,
             WARPS=plan.warps,
             AHEAD=min(plan.ahead, cdiv(stack.words.shape[2], plan.warps)),
-            maxnreg=few_tokens.REGISTERS,
+            maxnreg=plan.registers,
         )
     else:
         launch(

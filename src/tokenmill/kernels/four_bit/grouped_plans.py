@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from tokenmill.kernels.experts.groups import Groups
-from tokenmill.kernels.four_bit.few_tokens import WARPS_PER_PROCESSOR
+from tokenmill.kernels.four_bit.few_tokens import REGISTERS, WARPS_PER_PROCESSOR
 from tokenmill.kernels.four_bit.tiles import COLUMNS, ROWS, TiledWeight
 from tokenmill.kernels.launch import Hardware, cdiv
 
@@ -18,6 +18,7 @@ class FewPairs:
     row_tiles: int
     warps: int
     ahead: int  # the steps whose weights are on their way at any time
+    registers: int = REGISTERS
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ def choose_plan(
 
 def _for_few_pairs(groups: Groups, stack: TiledWeight, swiglu: bool, card: Hardware) -> FewPairs:
     outputs, inputs = stack.shape
-    # Finding a sorted tile takes a while, so each program is given more to do.
+    if groups.order is not None and inputs <= 2048:
+        # Finding a sorted tile takes a while, so each program is given more to do.
+        return FewPairs(8, row_tiles=4, warps=1, ahead=2, registers=168)
     row_tiles = 2 if swiglu or groups.order is not None else 1
     programs = min(groups.padded_pairs, groups.num_slots) * cdiv(outputs, ROWS * row_tiles)
     # As many warps as still let all programs run at once, and have a few steps each.

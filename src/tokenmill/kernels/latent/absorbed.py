@@ -12,7 +12,9 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from tokenmill.kernels.e4m3 import kernel_view, widen
+from tokenmill.kernels.e4m3 import kernel_view, widen, widen_pairs
+from tokenmill.kernels.latent.hopper.short import _short_attention_kernel
+from tokenmill.kernels.latent.hopper.tall import _tall_attention_kernel
 from tokenmill.kernels.latent.merge import merge_parts
 from tokenmill.kernels.latent.parts import PART_KEYS, PART_TOKENS, attend_part, read_cache
 from tokenmill.kernels.latent.shares import AbsorbedWork
@@ -22,6 +24,7 @@ from tokenmill.kernels.launch import (
     Pointer,
     await_inputs,
     cdiv,
+    hardware,
     kernel,
     launch,
     release_next,
@@ -59,6 +62,27 @@ def _runs(_: PagedKV, places: TokenPlaces, count: int) -> list[tuple[slice, int,
 
 
 @kernel()
+def _load_latents(
+    latents_ptr: Pointer,
+    slots: Block,
+    live: Block,
+    query: Block,
+    RANK: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+) -> Block:
+    """A tile, in as many pieces as `query` has: whole, or in FP8 its even and its odd channels.
+
+    One dot takes the tile as it is and the other transposed, which shared memory offers only for
+    16-bit elements. So FP8 codes travel in pairs.
+    """
+    dims = tl.arange(0, query[0].shape[1])[None, :]
+    WIDTH: tl.constexpr = RANK // len(query)
+    inside = live[:, None] & (dims < WIDTH)
+    tile = tl.load(latents_ptr + slots[:, None] * WIDTH + dims, mask=inside, other=0)
+    return widen_pairs(tile, query[0].dtype, HAS_FP8) if len(query) == 2 else (tile,)
+
+
+@kernel()
 def _attend_latents(
     query: Block,
     rotated: Block,
@@ -75,6 +99,8 @@ def _attend_latents(
     ROPE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    STAGES: tl.constexpr,
+    HAS_FP8: tl.constexpr,
 ) -> Block:
     """Each pair's attention to those of keys start..stop that are not past its position.
 
@@ -85,38 +111,48 @@ def _attend_latents(
         # FP8 widens to float16 in one instruction, to bfloat16 in several.
         query = tl.clamp(query.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
         rotated = tl.clamp(rotated.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
-    dims = tl.arange(0, query.shape[1])[None, :]
+    if key_scales_ptr is not None:
+        query = query.reshape(query.shape[0], query.shape[1] // 2, 2).split()
+        totals = tl.zeros(query[0].shape, tl.float32), tl.zeros(query[0].shape, tl.float32)
+    else:
+        query, totals = (query,), (tl.zeros(query.shape, tl.float32),)
     rope_dims = tl.arange(0, rotated.shape[1])[None, :]
-    total = tl.zeros(query.shape, tl.float32)
     largest = tl.full(positions.shape, -1e30, tl.float32)
-    denominator = tl.zeros(positions.shape, tl.float32)
-    for tile in range(start // BLOCK_N, tl.cdiv(stop, BLOCK_N)):
+    denominators = tl.zeros((positions.shape[0], BLOCK_N), tl.float32)
+    last_seen = tl.minimum(positions, stop - 1)[:, None]
+    for tile in tl.range(start // BLOCK_N, tl.cdiv(stop, BLOCK_N), num_stages=STAGES):
         key_positions = tile * BLOCK_N + tl.arange(0, BLOCK_N)
         live = key_positions < stop
-        pages = tl.load(pages_ptr + key_positions // PAGE_SIZE, mask=live, other=0).to(tl.int64)
+        if PAGE_SIZE % BLOCK_N == 0:
+            pages = tl.load(pages_ptr + tile * BLOCK_N // PAGE_SIZE).to(tl.int64)
+        else:
+            pages = tl.load(pages_ptr + key_positions // PAGE_SIZE, mask=live, other=0).to(tl.int64)
         slots = pages * PAGE_SIZE + key_positions % PAGE_SIZE
-        latent_ptrs = latents_ptr + slots[:, None] * RANK + dims
+        latents = _load_latents(latents_ptr, slots, live, query, RANK, HAS_FP8)
         key_ptrs = keys_ptr + slots[:, None] * ROPE + rope_dims
-        latents = tl.load(latent_ptrs, mask=live[:, None] & (dims < RANK), other=0.0)
         keys = tl.load(key_ptrs, mask=live[:, None] & (rope_dims < ROPE), other=0.0)
-        latents, keys = widen(latents, query.dtype), widen(keys, query.dtype)
 
-        scores = tl.dot(rotated, tl.trans(keys), input_precision="ieee")
-        if key_scales_ptr is not None:  # into the latents' unit, so that the two sums are one
-            scores *= tl.load(key_scales_ptr + slots, mask=live, other=0.0)[None, :] / latent_scale
-        scores = tl.dot(query, tl.trans(latents), scores, input_precision="ieee")
-        visible = live[None, :] & (key_positions[None, :] <= positions[:, None])
-        scores = tl.where(visible, scores * (score_scale * latent_scale), float("-inf"))
+        scores = tl.dot(rotated, widen(keys, rotated.dtype).T, input_precision="ieee")
+        if key_scales_ptr is not None:
+            scores *= tl.load(key_scales_ptr + slots, mask=live, other=0.0)[None, :]
+        for piece in tl.static_range(len(query)):
+            product = tl.dot(query[piece], latents[piece].T, input_precision="ieee")
+            scores = tl.fma(product, latent_scale, scores)
+        scores = tl.where(key_positions[None, :] <= last_seen, scores * score_scale, float("-inf"))
 
         new_largest = tl.maximum(largest, tl.max(scores, axis=1))
-        weights, fade = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
-        largest = new_largest
-        denominator = denominator * fade + tl.sum(weights, axis=1)
-        # Added outside the tensor cores, in which a long sum would drift low.
-        product = tl.dot(weights.to(query.dtype), latents, input_precision="ieee")
-        total = tl.fma(total, fade[:, None], product)
-    denominator = tl.maximum(denominator, 1e-30)
-    return total / denominator[:, None] * latent_scale, largest + tl.log2(denominator)
+        weights = tl.exp2(scores - new_largest[:, None])
+        largest, fade = new_largest, tl.exp2(largest - new_largest)[:, None]
+        denominators = denominators * fade + weights
+        added = ()
+        for piece in tl.static_range(len(query)):
+            # Added outside the tensor cores, in which a long sum would drift low.
+            product = tl.dot(weights.to(rotated.dtype), latents[piece], input_precision="ieee")
+            added += (tl.fma(totals[piece], fade, product),)
+        totals = added
+    total = tl.interleave(totals[0], totals[1]) if len(totals) == 2 else totals[0]
+    denominator = tl.maximum(tl.sum(denominators, axis=1), 1e-30)
+    return total * (latent_scale / denominator)[:, None], largest + tl.log2(denominator)
 
 
 @kernel("table_stride")
@@ -145,6 +181,8 @@ def _absorbed_attention_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
     BLOCK_ROPE: tl.constexpr,
+    STAGES: tl.constexpr,
+    HAS_FP8: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     dims, rope_dims = tl.arange(0, BLOCK_RANK)[None, :], tl.arange(0, BLOCK_ROPE)[None, :]
@@ -173,7 +211,7 @@ def _absorbed_attention_kernel(
         out, log = _attend_latents(
             query, rotated, position + pairs // HEADS, start, tl.minimum(stop, position + count),
             pages_ptr, latents_ptr, keys_ptr, key_scales_ptr, score_scale, latent_scale,
-            RANK, ROPE, PAGE_SIZE, BLOCK_N,
+            RANK, ROPE, PAGE_SIZE, BLOCK_N, STAGES, HAS_FP8,
         )  # fmt: skip
 
         if part < 0:
@@ -204,35 +242,39 @@ def absorbed_attention(
     out = torch.empty_like(query)
     logs = query.new_empty(work.most_parts, head_blocks * tiles.pairs, dtype=torch.float32)
     parts = logs.new_empty(*logs.shape, rank)
-    launch(
-        _absorbed_attention_kernel,
-        (head_blocks, len(work.shares)),
-        query,
-        rotated,
-        out,
-        parts,
-        logs,
-        work.shares,
-        work.items,
-        places.rows,
-        places.positions,
-        kv.page_table,
-        kernel_view(kv.values),
-        kernel_view(kv.keys),
-        kv.key_token_scales,
-        kv.page_table.stride(0),
-        scale * math.log2(math.e),
-        kv.value_scale,
-        HEADS=heads,
-        RANK=rank,
-        ROPE=kv.head_size,
-        PAGE_SIZE=kv.page_size,
-        BLOCK_M=tiles.pairs,
-        BLOCK_N=tiles.keys,
-        BLOCK_RANK=block_for(rank),
-        BLOCK_ROPE=block_for(kv.head_size),
-        num_stages=tiles.stages,
-        num_warps=tiles.warps,
-    )
+    arguments = {
+        "parts_ptr": parts,
+        "logs_ptr": logs,
+        "shares_ptr": work.shares,
+        "items_ptr": work.items,
+        "rows_ptr": places.rows,
+        "positions_ptr": places.positions,
+        "page_table_ptr": kv.page_table,
+        "keys_ptr": kernel_view(kv.keys),
+        "key_scales_ptr": kv.key_token_scales,
+        "table_stride": kv.page_table.stride(0),
+        "score_scale": scale * math.log2(math.e),
+        "latent_scale": kv.value_scale,
+        "HEADS": heads,
+        "PAGE_SIZE": kv.page_size,
+        "num_warps": tiles.warps,
+    }
+    if tiles.is_for_hopper:
+        function = _short_attention_kernel if tiles.pairs == 16 else _tall_attention_kernel
+        arguments["latents_ptr"] = kv.values
+    else:
+        function = _absorbed_attention_kernel
+        arguments |= {
+            "latents_ptr": kv.values.view(torch.int16) if kv.values.itemsize == 1 else kv.values,
+            "RANK": rank,
+            "ROPE": kv.head_size,
+            "BLOCK_M": tiles.pairs,
+            "BLOCK_N": tiles.keys,
+            "BLOCK_RANK": 2 * block_for(rank // 2),
+            "BLOCK_ROPE": block_for(kv.head_size),
+            "STAGES": tiles.stages,
+            "HAS_FP8": hardware(query.device).has_fp8,
+        }
+    launch(function, (head_blocks, len(work.shares)), query, rotated, out, **arguments)
     merge_parts(parts, logs, work, out)
     return out

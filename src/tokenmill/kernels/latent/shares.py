@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenmill.kernels.gluon import runs_hopper_gluon
 from tokenmill.kernels.latent.widths import Widths
 from tokenmill.kernels.launch import Hardware, cdiv, hardware
 
@@ -31,20 +32,25 @@ class Tiles:
     stages: int
     warps: int
     programs: int  # that a processor runs at once
+    is_for_hopper: bool = False  # the kernels under `hopper/`, whose tiles are fixed
 
 
 def choose_tiles(
-    heads: int, dtype: torch.dtype, cached: torch.dtype, has_chunks: bool, card: Hardware
+    widths: Widths, dtype: torch.dtype, cached: torch.dtype, has_chunks: bool, card: Hardware
 ) -> Tiles:
     """Chunks want tall tiles, so that several tokens share each load of a key."""
     if dtype.itemsize == 4:
         return Tiles(pairs=16, keys=16, stages=1, warps=4, programs=1)
+    is_short = widths.heads <= 16 and not has_chunks
+    if (widths.rank, widths.rope) == (512, 64) and runs_hopper_gluon(card):
+        if is_short:
+            return Tiles(16, 64, 2, warps=4, programs=2 // cached.itemsize, is_for_hopper=True)
+        return Tiles(64, 64, 2, warps=8, programs=1, is_for_hopper=True)
     roomy = card.shared_memory > 160_000
-    if heads <= 16 and not has_chunks:
+    if is_short:  # the page table takes half of the stages
         programs = 2 if card.shared_memory > 200_000 else 1
-        stages = 3 if cached.itemsize == 1 and roomy else 2
-        return Tiles(pairs=16, keys=32, stages=stages, warps=4, programs=programs)
-    return Tiles(pairs=32, keys=32 if roomy else 16, stages=2, warps=8, programs=1)
+        return Tiles(pairs=16, keys=32, stages=5 if roomy else 3, warps=4, programs=programs)
+    return Tiles(pairs=32, keys=32 if roomy else 16, stages=3, warps=8, programs=1)
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,7 @@ class AbsorbedPlanner:
         has_chunks: bool,
     ) -> None:
         card = hardware(device)
-        self.tiles = tiles = choose_tiles(widths.heads, dtype, cached, has_chunks, card)
+        self.tiles = tiles = choose_tiles(widths, dtype, cached, has_chunks, card)
         self.tile_tokens = max(1, tiles.pairs // widths.heads)
         # The blocks of a token's heads read the same keys at the same time, so memory does once.
         head_blocks = cdiv(widths.heads, tiles.pairs)

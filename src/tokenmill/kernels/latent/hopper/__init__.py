@@ -1,0 +1,1 @@
+"""Absorbed attention on Hopper at DeepSeek's widths, 512 and 64, in Gluon."""

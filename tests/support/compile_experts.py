@@ -1,0 +1,43 @@
+"""Launches of the experts layer on plain and FP8 weights, to be diverted to the compiler."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from tokenmill.checkpoint.reader import RandomReader
+from tokenmill.config.settings import Settings
+from tokenmill.kernels.experts.routing import Grouping, Routing
+from tokenmill.layers.experts import Experts
+from tokenmill.layers.stored_experts import find_experts
+from tokenmill.layers.weights import Weights
+from tokenmill.quant.readers import read_quantization
+
+COUNT, HIDDEN, INNER = 4, 1280, 256
+STATIC = {"quant_method": "fp8", "activation_scheme": "static"}
+BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+SOFTMAX = Routing(2)
+GROUPED = Routing(2, "sigmoid", bias=torch.zeros(COUNT), grouping=Grouping(2, 1, 2))
+
+
+def launch_layer(sizes, config, routing=SOFTMAX, dtype=torch.bfloat16, **settings):
+    quantization = read_quantization(Path(__file__).parent, config, Settings(**settings))
+    block = Weights(RandomReader(torch.device("cpu"), dtype, seed=0), quantization, "mlp")
+    router = torch.empty(COUNT, HIDDEN, dtype=dtype)
+    layer = Experts(router, routing, find_experts(block, COUNT, HIDDEN, INNER))
+    for tokens in sizes:
+        places = SimpleNamespace(rows=torch.empty(tokens, dtype=torch.int32))
+        layer(torch.empty(tokens, HIDDEN, dtype=dtype), SimpleNamespace(places=places))
+
+
+def launch_experts(variants):
+    launch_layer([2], BLOCKS, GROUPED)
+    if variants:
+        launch_layer([1, 32, 64, 256, 1024], None)
+        launch_layer([1, 1024], STATIC)
+        launch_layer([1, 64, 1024], STATIC, quantize_activations=False)
+        launch_layer([1024], BLOCKS)
+        launch_layer([1, 1024], BLOCKS, quantize_activations=False)
+        launch_layer([1, 1024], BLOCKS, dtype=torch.float32)
+        launch_layer([1, 1024], BLOCKS, dtype=torch.float32, quantize_activations=False)
+        launch_layer([1024], None, dtype=torch.float32)
