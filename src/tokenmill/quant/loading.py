@@ -13,7 +13,7 @@ from tokenmill.errors import ModelError
 from tokenmill.kernels.fp4 import BLOCK
 from tokenmill.kernels.fp8 import Fp8Input
 from tokenmill.quant.description import Quantization
-from tokenmill.quant.formats.base import LinearWeight, NumberFormat, stack_rows
+from tokenmill.quant.formats.base import Extras, LinearWeight, NumberFormat, stack_rows
 from tokenmill.quant.formats.fp8 import Fp8Weight
 from tokenmill.quant.formats.nvfp4 import Nvfp4Weight
 from tokenmill.quant.formats.plain import PlainWeight
@@ -73,14 +73,15 @@ class StoredLinear:
             return made_compactly(self._reader.device, self.prepare)
         return self.prepare()  # plain weights are read straight into place
 
-    def prepare(self) -> LinearWeight:
+    def prepare(self, extras: Extras = Extras.NONE) -> LinearWeight:
         """As `load`, for a weight that will be copied elsewhere."""
         if any(self._schemes.values()):
-            read = self._read_parts()
+            read = [replace(p, weight=p.weight.with_extras(extras)) for p in self._read_parts()]
         else:
             plain = _read_plain(self._reader, self._parts, self._inputs)
             read = [_Part(_quantize(plain, self._wanted))]
-        weights = tuple(part.prepare(self._reader, self._activations) for part in _fuse(read))
+        parts = read if Extras.PARTS in extras else _fuse(read)
+        weights = tuple(part.prepare(self._reader, self._activations) for part in parts)
         return weights[0] if len(weights) == 1 else SeparateWeights(weights)
 
     def decode(self) -> Tensor:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass, replace
+from functools import reduce
+from operator import or_
 from typing import Any, TypeVar
 
 import torch
@@ -52,12 +54,21 @@ def load_experts(
 
 
 def _stack_as_stored(experts: Sequence[StoredLinear], device: torch.device) -> ExpertWeights:
-    def stack() -> LinearWeight:
-        return stack_weights(len(experts), lambda slot: experts[slot].prepare(), device)
-
     with suppress(FailedTrialError):
-        return as_experts(stack())
-    return as_experts(stack())  # now prepared for other kernels
+        return as_experts(_stack_alike(experts, device))
+    return as_experts(_stack_alike(experts, device))  # now prepared for other kernels
+
+
+def _stack_alike(experts: Sequence[StoredLinear], device: torch.device) -> LinearWeight:
+    """Experts seldom differ in their extras, so only then are they read more than once."""
+    try:
+        return stack_weights(len(experts), lambda slot: experts[slot].prepare(), device)
+    except CannotStackError:
+        with apart_from_weights(device):
+            extras = reduce(or_, (each.prepare().extras for each in experts))
+        if not extras:
+            raise
+    return stack_weights(len(experts), lambda slot: experts[slot].prepare(extras), device)
 
 
 def stack_weights(count: int, make: Callable[[int], Weight], device: torch.device) -> Weight:

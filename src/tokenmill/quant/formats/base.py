@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import is_dataclass
+from enum import Flag, auto
 from typing import Self
 
 import torch
@@ -14,6 +15,15 @@ from tokenmill.kernels.fp8 import Activation, Fp8Input
 from tokenmill.kernels.swiglu import swiglu
 
 _BAND_WEIGHTS = 1 << 24
+
+
+class Extras(Flag):
+    """What a layer has only if it needs it. In a stack of experts, all have what any one needs."""
+
+    NONE = 0
+    ZEROS = auto()  # zero points
+    ORDER = auto()  # of its inputs
+    PARTS = auto()  # that are not fused
 
 
 class LinearWeight(ABC):
@@ -46,6 +56,10 @@ class LinearWeight(ABC):
         return None
 
     @property
+    def extras(self) -> Extras:
+        return Extras.NONE
+
+    @property
     def nbytes(self) -> int:
         return sum(each.numel() * each.itemsize for each in tensors_in(self))
 
@@ -64,6 +78,10 @@ class NumberFormat(LinearWeight):
     @abstractmethod
     def shard(self, rows: slice, columns: slice) -> Self:
         """The weight that decodes to `decode()[rows, columns]`."""
+
+    def with_extras(self, extras: Extras) -> Self:
+        """The same numbers, with each of `extras` that this format knows spelled out."""
+        return self
 
     def fuses_with(self, other: "NumberFormat") -> bool:
         return type(other) is type(self)

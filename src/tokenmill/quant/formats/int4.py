@@ -13,7 +13,7 @@ from tokenmill.errors import ModelError
 from tokenmill.kernels.four_bit.tiles import tile_int4
 from tokenmill.kernels.fp4 import pack_nibbles, unpack_nibbles
 from tokenmill.kernels.launch import uses_triton
-from tokenmill.quant.formats.base import LinearWeight, NumberFormat, check_cut, stack_rows
+from tokenmill.quant.formats.base import Extras, LinearWeight, NumberFormat, check_cut, stack_rows
 from tokenmill.quant.formats.tiled import TiledFourBit
 
 MIDDLE = 8  # the zero point of symmetric weights
@@ -85,6 +85,13 @@ class Int4Weight(NumberFormat):
             zeros=None if self.zeros is None else self.zeros[rows][:, kept],
             group=group,
         )
+
+    def with_extras(self, extras: Extras) -> Self:
+        zeros = self._explicit_zeros() if Extras.ZEROS in extras else self.zeros
+        order = self.order
+        if order is None and Extras.ORDER in extras:
+            order = torch.arange(self.shape[1], device=self.codes.device)
+        return replace(self, zeros=zeros, order=order)
 
     def fuses_with(self, other: NumberFormat) -> bool:
         if not isinstance(other, Int4Weight) or other.group != self.group:

@@ -1,12 +1,14 @@
 """The parts of one layer, when their formats keep them from being fused."""
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 import torch
 from torch import Tensor
 
 from tokenmill.kernels.fp8 import Activation
-from tokenmill.quant.formats.base import LinearWeight
+from tokenmill.quant.formats.base import Extras, LinearWeight
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class SeparateWeights(LinearWeight):
     @property
     def format(self) -> str:
         return "+".join(sorted({part.format for part in self.parts}))
+
+    @property
+    def extras(self) -> Extras:
+        return reduce(or_, (part.extras for part in self.parts), Extras.PARTS)
 
     def describe(self) -> str:
         return "in parts: " + " | ".join(part.describe() for part in self.parts)

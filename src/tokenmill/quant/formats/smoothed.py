@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tokenmill.kernels.fp8 import Activation
-from tokenmill.quant.formats.base import LinearWeight
+from tokenmill.quant.formats.base import Extras, LinearWeight
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,10 @@ class SmoothedWeight(LinearWeight):
     @property
     def format(self) -> str:
         return self.inner.format
+
+    @property
+    def extras(self) -> Extras:
+        return self.inner.extras
 
     def describe(self) -> str:
         return f"{self.inner.describe()}, on a rescaled input"

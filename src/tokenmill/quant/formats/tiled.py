@@ -8,7 +8,7 @@ from torch import Tensor
 from tokenmill.kernels.four_bit import four_bit_linear, four_bit_swiglu, many_tokens
 from tokenmill.kernels.four_bit.tiles import TiledWeight
 from tokenmill.kernels.fp8 import Activation, Fp8Input
-from tokenmill.quant.formats.base import LinearWeight
+from tokenmill.quant.formats.base import Extras, LinearWeight
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,11 @@ class TiledFourBit(LinearWeight):
     @property
     def format(self) -> str:
         return self.tiles.format
+
+    @property
+    def extras(self) -> Extras:
+        zeros = Extras.NONE if self.tiles.zeros is None else Extras.ZEROS
+        return zeros if self.order is None else zeros | Extras.ORDER
 
     def describe(self) -> str:
         path = "decoded for cuBLAS"
