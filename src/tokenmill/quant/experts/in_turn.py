@@ -1,6 +1,7 @@
 """Experts as ordinary linear layers: the specification of the stacks, and the CPU's path."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 from torch import Tensor
 
@@ -31,9 +32,10 @@ class ExpertsInTurn(ExpertWeights):
         assert isinstance(x, Tensor) and groups.order is not None and groups.counts is not None
         counts = groups.counts.tolist()
         pairs = groups.order[: sum(counts)].long()
-        inputs = x[pairs // (groups.pairs // len(x))].split(counts)
+        sizes = [count for count in counts if count]  # a few tokens leave most experts idle
+        inputs = x[pairs // (groups.pairs // len(x))].split(sizes)
         out = x.new_zeros(groups.pairs, self.shape[0])
-        for expert, own, rows in zip(self.experts, pairs.split(counts), inputs, strict=True):
-            if len(own):
-                out[own] = expert.multiply(rows, None)
+        busy = compress(self.experts, counts)
+        for expert, own, rows in zip(busy, pairs.split(sizes), inputs, strict=True):
+            out[own] = expert.multiply(rows, None)
         return out
