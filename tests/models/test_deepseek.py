@@ -6,7 +6,13 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from tests.support.checkpoints import build_model, change_config, change_tensors, tensors_of
+from tests.support.checkpoints import (
+    build_model,
+    change_config,
+    change_tensors,
+    copy_checkpoint,
+    tensors_of,
+)
 from tests.support.engines import (
     assert_greedy_by_reference,
     generate,
@@ -190,6 +196,8 @@ def test_config_as_it_is_published(tmp_path, trust_remote_code, monkeypatch):
         ({"q_lora_rank": 0}, "q_lora_rank is 0"),
         ({"n_group": 256, "topk_group": 16}, "two experts in each group"),
         ({"topk_group": None}, "topk_group is None"),
+        ({"num_attention_heads": 0}, "num_attention_heads is 0"),
+        ({"routed_scaling_factor": float("nan")}, "routed_scaling_factor is nan"),
     ],
 )
 def test_unsupported_configs_are_refused_by_name(changes, message):
@@ -197,6 +205,26 @@ def test_unsupported_configs_are_refused_by_name(changes, message):
     config.update(changes)
     with pytest.raises(ModelError, match=message):
         check_supported(config)
+
+
+def test_kimi_k2_is_v3_by_another_name(v3, tmp_path):
+    folder, reference = copy_checkpoint(v3[0], tmp_path), v3[1]
+    own_code = {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}
+    change_config(folder, model_type="kimi_k2", auto_map=own_code)
+    with start_engine(folder, "cpu") as engine:
+        assert_matches(engine, reference, random_prompts([9]))
+
+
+def test_a_correction_bias_with_nan_is_refused(v3, tmp_path):
+    folder, name = (
+        copy_checkpoint(v3[0], tmp_path),
+        "model.layers.1.mlp.gate.e_score_correction_bias",
+    )
+    change_tensors(
+        folder, {name: tensors_of(folder)[name].index_fill(0, torch.tensor(3), torch.nan)}
+    )
+    with pytest.raises(ModelError, match=f"{name} holds NaN"):
+        build_model(folder)
 
 
 def test_only_prediction_layers_are_skipped(tmp_path, caplog):

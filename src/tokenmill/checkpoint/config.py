@@ -19,6 +19,7 @@ _ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters"}
 _UNSCALED_ROPE_KEYS = {"rope_theta", "partial_rotary_factor"}
 _WINDOW_KEYS = {"sliding_window", "use_sliding_window", "max_window_layers"}
 _EXPERT_COUNT_KEYS = {"num_experts", "num_local_experts"}
+_OTHER_NAMES = {"kimi_k2": "deepseek_v3"}  # model types that only rename an architecture
 
 
 def load_config(
@@ -32,6 +33,8 @@ def load_config(
     overrides = deepcopy(dict(overrides or {}))
     try:
         fields = _apply_overrides(stored, overrides)
+        if (model_type := str(fields.get("model_type"))) in _OTHER_NAMES:
+            fields["model_type"] = _OTHER_NAMES[model_type]
         config_class = _config_class(folder, fields, trust_remote_code)
         config = config_class.from_dict(fields, name_or_path=str(folder))
     except ModelError:

@@ -1,4 +1,4 @@
-"""DeepSeek-V2, V3 and R1: latent attention, and routed experts beside shared ones.
+"""DeepSeek-V2, V3, R1 and Kimi-K2: latent attention, and routed experts beside shared ones.
 
 Published configs have keys that transformers' classes ignore, and the publisher's own classes lack
 some of transformers'. Hence the defaults here. Where the two disagree on routing, the publisher's
@@ -98,11 +98,13 @@ def latent_widths(config: PreTrainedConfig) -> Widths:
     for key, widest in WIDEST.items():
         if not isinstance(width := getattr(config, key), int) or not 0 < width <= widest:
             raise ModelError(f"{key} is {width}, but only 1 to {widest} is supported")
+    if (heads := config.num_attention_heads) < 1:
+        raise ModelError(f"num_attention_heads is {heads}, but must be 1 or more")
     if config.qk_rope_head_dim % 2:
         raise ModelError(f"qk_rope_head_dim is {config.qk_rope_head_dim}, but RoPE turns pairs")
     if config.q_lora_rank is not None and config.q_lora_rank < 1:
         raise ModelError(f"q_lora_rank is {config.q_lora_rank}: it must be positive, or null")
-    return Widths(config.num_attention_heads, *(getattr(config, key) for key in WIDEST))
+    return Widths(heads, *(getattr(config, key) for key in WIDEST))
 
 
 def attention_weights(config: PreTrainedConfig) -> int:
@@ -118,6 +120,8 @@ def deepseek_mixture(config: PreTrainedConfig) -> Mixture:
     frequency, first = getattr(config, "moe_layer_freq", 1), config.first_k_dense_replace or 0
     if not isinstance(frequency, int) or frequency < 1:
         raise ModelError(f"moe_layer_freq is {frequency!r}, but must be a positive integer")
+    if not 0 < (scale := config.routed_scaling_factor) < math.inf:
+        raise ModelError(f"routed_scaling_factor is {scale}, but must be a positive number")
     _choice(config, "scoring_func")
     method = _choice(config, "topk_method")
     groups = 1 if method == "greedy" or config.n_group is None else config.n_group
@@ -157,9 +161,7 @@ def _choice(config: PreTrainedConfig, key: str) -> Any:
 def _routing(config: PreTrainedConfig, mixture: Mixture, weights: Weights) -> Routing:
     bias = grouping = None
     if _choice(config, "topk_method") == "noaux_tc":
-        # Large and close together: bfloat16 would lose the differences that decide.
-        bias = torch.empty(mixture.experts, dtype=torch.float32, device=weights.reader.device)
-        weights.reader.read_into(weights.name("gate.e_score_correction_bias"), bias)
+        bias = _read_correction_bias(weights, mixture.experts)
     if mixture.kept_groups < mixture.groups:
         grouping = Grouping(mixture.groups, mixture.kept_groups, 1 if bias is None else 2)
     normalize = bool(config.norm_topk_prob) and mixture.choices > 1
@@ -169,12 +171,20 @@ def _routing(config: PreTrainedConfig, mixture: Mixture, weights: Weights) -> Ro
     return Routing(mixture.choices, scoring, normalize, scale, bias, grouping)
 
 
+def _read_correction_bias(weights: Weights, experts: int) -> Tensor:
+    """Its values are large and close together: bfloat16 would lose the differences that decide."""
+    name = weights.name("gate.e_score_correction_bias")
+    bias = torch.empty(experts, dtype=torch.float32, device=weights.reader.device)
+    weights.reader.read_into(name, bias)
+    if not bias.is_meta and bias.isnan().any():  # it would pick wrong experts, and leave no trace
+        raise ModelError(f"tensor {name} holds NaN")
+    return bias
+
+
 def _softmax_scale(config: PreTrainedConfig) -> float:
     """With `mscale_all_dim`, YaRN sharpens whole scores, and not only their rotated part."""
-    rope, scale = (
-        config.rope_parameters,
-        1 / math.sqrt(config.qk_nope_head_dim + config.qk_rope_head_dim),
-    )
+    rope = config.rope_parameters
+    scale = 1 / math.sqrt(config.qk_nope_head_dim + config.qk_rope_head_dim)
     strength = rope.get("mscale_all_dim")
     if rope.get("rope_type", "default") == "default" or not strength:
         return scale
