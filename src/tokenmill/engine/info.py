@@ -23,6 +23,6 @@ class EngineInfo:
     def __str__(self) -> str:
         return (
             f"{self.device_name}: {self.dtype} with {self.weight_format} weights, a context of "
-            f"{self.max_model_len:,} tokens, and a {self.kv_cache_format} KV cache of "
-            f"{self.kv_cache_tokens:,} tokens"
+            f"{self.max_model_len:,} tokens, and a KV cache of {self.kv_cache_tokens:,} tokens "
+            f"in {self.kv_cache_format}"
         )

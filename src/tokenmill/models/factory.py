@@ -85,7 +85,7 @@ def read_model(
     config: PreTrainedConfig, reader: CheckpointReader, quantization: Quantization
 ) -> CausalLM:
     """Every tensor of the checkpoint must be accounted for."""
-    _skip_prediction_layers(config, reader.tensors.files, reader)
+    _skip_prediction_layers(config, reader)
     model = FAMILIES[config.model_type](config, Weights(reader, quantization))
     reader.check_all_read()
     return model
@@ -103,24 +103,23 @@ def _attention_weights(config: PreTrainedConfig) -> int:
     return int(2 * (heads.query + heads.kv) * heads.size * config.hidden_size)
 
 
-def _skip_prediction_layers(
-    config: PreTrainedConfig, files: TensorFiles, reader: CheckpointReader
-) -> None:
+def _skip_prediction_layers(config: PreTrainedConfig, reader: CheckpointReader) -> None:
+    stored = reader.tensors.files.names
     for layer in prediction_layers(config):
-        names = [name for name in files.names if name.startswith(f"model.layers.{layer}.")]
+        names = [name for name in stored if name.startswith(f"model.layers.{layer}.")]
         for name in names:
             reader.pass_over(name)
         if names:
             logger.info("Skipping layer %d, which is only for predicting further tokens", layer)
 
 
-def _mlp_rows(config: PreTrainedConfig) -> int:
-    """The weights of all layers' MLPs and experts, over the hidden size."""
+def _mlp_weights(config: PreTrainedConfig) -> int:
+    """Of all layers, experts included."""
     inners: list[int] = [config.intermediate_size] * config.num_hidden_layers
     if mixture := _mixture_of(config):
         for layer in mixture.layers:
             inners[layer] = mixture.experts * mixture.inner + mixture.shared_inner
-    return 3 * sum(inners)
+    return int(3 * config.hidden_size * sum(inners))
 
 
 class NativeFactory:
@@ -137,11 +136,10 @@ class NativeFactory:
     def least_weight_bytes(self, dtype: torch.dtype) -> int:
         """A lower bound, from the config alone: the layers' matrices and one vocabulary."""
         config = self._config
-        rows = _attention_weights(config) / config.hidden_size
+        weights = config.num_hidden_layers * _attention_weights(config) + _mlp_weights(config)
         formats = [*self.quantization.stored_formats, self.quantization.on_load]
         bits = min(_BITS.get(each, 8 * dtype.itemsize) for each in formats)
-        layers = (config.num_hidden_layers * rows + _mlp_rows(config)) * bits / 8
-        return int(config.hidden_size * (layers + config.vocab_size * dtype.itemsize))
+        return int(weights * bits / 8 + config.hidden_size * config.vocab_size * dtype.itemsize)
 
     def build(self, device: torch.device, dtype: torch.dtype) -> CausalLM:
         model = self._load(device, dtype)

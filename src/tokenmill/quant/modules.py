@@ -33,7 +33,8 @@ class _Alias(NamedTuple):
 def _aliases() -> Iterator[tuple[str, str, str]]:
     for prefixes in _SAME_PREFIXES:
         for old, new in permutations(prefixes, 2):
-            yield "language_model" * ("language_model" in new), f"^{re.escape(old)}", new
+            sign = "language_model" if "language_model" in new else ""
+            yield sign, f"^{re.escape(old)}", new
     for old, new in permutations(_SAME_BLOCKS):
         yield new, rf"\.{old}\.experts\.", f".{new}.experts."
     for spellings in _SAME_PROJECTIONS:

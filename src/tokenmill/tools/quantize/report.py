@@ -8,17 +8,18 @@ from tokenmill.tools.quantize.quality import Quality
 
 _LABEL_WIDTH = 18
 _MODULES_NAMED = 3
+_ALSO_KEPT = {".experts.": "routers", ".qkv_a_proj": "kv_b_proj"}  # by a layer that comes with it
 
 
 def format_written(written: Written, folder: Path) -> str:
     before, after = written.bytes_before, written.bytes_after
     count = sum(len(layer.modules) for layer in written.layers)
-    has_experts = any(".experts." in layer.path for layer in written.layers)
-    kept = "embeddings, routers and lm_head" if has_experts else "embeddings and lm_head"
+    paths = " ".join(layer.path for layer in written.layers)
+    kept = ", ".join(["embeddings", *(name for sign, name in _ALSO_KEPT.items() if sign in paths)])
     rows = {
         "Wrote": str(folder),
         "Format": written.numbers,
-        "Layers": f"{count} quantized; {kept} kept as they were",
+        "Layers": f"{count} quantized; {kept} and lm_head kept as they were",
     }
     if unfit := written.unfit:
         more = f" and {len(unfit) - _MODULES_NAMED} more" if len(unfit) > _MODULES_NAMED else ""
