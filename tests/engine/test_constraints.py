@@ -318,6 +318,7 @@ def test_a_grammar_without_a_tokenizer_fails_its_sequence_alone(model):
     assert_greedy_by_reference(model.reference, PROMPT, free)
 
 
+@pytest.mark.slow
 def test_masks_work_through_the_kernels(model, kernel_device):
     with model.start(kernel_device) as engine:
         options = {"temperature": 1.0, "top_k": 50} | matching("[0-9]X")

@@ -146,7 +146,12 @@ each_blackwell = pytest.mark.parametrize(
     "capability, shared_memory, instructions",
     [
         (100, 232_448, ["tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale", "tcgen05.cp"]),
-        (120, 101_376, ["kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3"]),
+        pytest.param(
+            120,
+            101_376,
+            ["kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3"],
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["sm_100", "sm_120"],
 )

@@ -94,7 +94,11 @@ def test_ties_at_a_cut_all_stay(setting, kernel_device):
 
 @pytest.mark.parametrize(
     "vocab_size, width, dtype",
-    [(50, 50, torch.float32), (3001, 3072, torch.float16), (33_000, 33_001, torch.float32)],
+    [
+        (50, 50, torch.float32),
+        (3001, 3072, torch.float16),
+        pytest.param(33_000, 33_001, torch.float32, marks=pytest.mark.slow),
+    ],
 )
 def test_kernel_draws_what_the_reference_draws(vocab_size, width, dtype, kernel_device):
     logits = (torch.randn(2 * len(SETTINGS), width + 16) * 2).to(dtype)[:, :width]

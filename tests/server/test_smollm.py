@@ -104,6 +104,7 @@ def test_a_forced_tool_call_round_trips(chats, tool_choice):
     assert "17" in choice.message.content and not choice.message.tool_calls
 
 
+@pytest.mark.slow
 def test_fifty_sampled_replies_under_ten_schemas_validate(chats):
     """A9"""
     stopped = 0
