@@ -28,6 +28,7 @@ ONLY_ON = {
     "_fp4_grouped_kernel": {100},
     "_fp4_quantize_pairs_kernel": {100},
     "_tall_attention_kernel": {90},
+    "_short_attention_kernel": {90},
 }
 
 

@@ -85,10 +85,18 @@ def test_each_pair_gets_its_own_experts_product(name, tokens, kernel_device, ker
     check(name, 3, 144, 272, slots, kernel_dtype, kernel_device)
 
 
-@pytest.mark.parametrize("tokens, count", [(2, 40), (70, 5), (1500, 2)])
+@pytest.mark.parametrize("tokens, count", [(2, 40), (70, 5), (1300, 2)])
 def test_groups_of_any_size(tokens, count, kernel_device):
     slots = route(tokens, 2, count, kernel_device, hot=True)
-    check("plain", count, 136, 40, slots, torch.float16, kernel_device)
+    check("plain", count, 136, 24, slots, torch.float16, kernel_device)
+
+
+@pytest.mark.parametrize("name, inputs", [("plain", 576), ("per token", 1152)])
+def test_large_groups_on_hopper(name, inputs, kernel_device):
+    if kernel_device == "cuda" and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs a copy engine")
+    with posing_as(90):
+        check(name, 2, 272, inputs, route(170, 2, 2, kernel_device), torch.float16, kernel_device)
 
 
 @pytest.mark.parametrize("name", ["static", "blocks"])

@@ -10,7 +10,7 @@ from tokenmill.kernels.latent import latent_attention, parts, shares, slices
 from tokenmill.kernels.latent.absorbed import absorbed_attention
 from tokenmill.kernels.latent.parts import Part, attend_part
 from tokenmill.kernels.latent.widths import Queries, Widths
-from tokenmill.kernels.launch import forcing_triton
+from tokenmill.kernels.launch import forcing_triton, posing_as
 
 AWKWARD = Widths(heads=3, rank=40, plain=24, rope=12, value=20)
 SCALE = 0.11
@@ -143,6 +143,25 @@ def test_real_widths(step, heads, is_fp8):
         torch.manual_seed(0)
         results.append(check_step(real_widths(heads), torch.bfloat16, is_fp8, "cuda", **step))
     assert torch.equal(*results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_fp8", [False, True])
+@pytest.mark.parametrize("heads, page_size", [(5, 256), (20, 1), (96, 64)])
+def test_heads_that_do_not_fill_their_tiles(heads, page_size, is_fp8):
+    torch.manual_seed(0)
+    for chunks in ([], [(700, 730)]):
+        step = {"lengths": [1, 64, 65, 3000], "absorbed": chunks, "page_size": page_size}
+        check_step(real_widths(heads), torch.float16, is_fp8, "cuda", **step)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_fp8", [False, True])
+@pytest.mark.parametrize("capability, heads", [(80, 16), (89, 16), (89, 128)])
+def test_real_widths_with_the_kernels_of_other_cards(capability, heads, is_fp8):
+    torch.manual_seed(0)
+    with posing_as(capability):
+        check_step(real_widths(heads), torch.bfloat16, is_fp8, "cuda", [1, 700, 3000], page_size=32)
 
 
 @pytest.mark.gpu

@@ -193,6 +193,8 @@ def test_config_as_it_is_published(tmp_path, trust_remote_code, monkeypatch):
         ({"moe_layer_freq": [0, 1]}, r"moe_layer_freq is \[0, 1\]"),
         ({"kv_lora_rank": 1024}, "kv_lora_rank is 1024"),
         ({"qk_rope_head_dim": 7}, "qk_rope_head_dim is 7"),
+        ({"kv_lora_rank": 33}, "kv_lora_rank is 33"),
+        ({"intermediate_size": -8}, "intermediate_size is -8"),
         ({"q_lora_rank": 0}, "q_lora_rank is 0"),
         ({"n_group": 256, "topk_group": 16}, "two experts in each group"),
         ({"topk_group": None}, "topk_group is None"),

@@ -8,6 +8,7 @@ import torch
 from tokenmill.checkpoint.reader import RandomReader
 from tokenmill.config.settings import Settings
 from tokenmill.kernels.experts.routing import Grouping, Routing
+from tokenmill.kernels.launch import hardware
 from tokenmill.layers.experts import Experts
 from tokenmill.layers.stored_experts import find_experts
 from tokenmill.layers.weights import Weights
@@ -32,6 +33,8 @@ def launch_layer(sizes, config, routing=SOFTMAX, dtype=torch.bfloat16, **setting
 
 def launch_experts(variants):
     launch_layer([2], BLOCKS, GROUPED)
+    if hardware(torch.device("cpu")).capability == 90:  # for the check of its machine code
+        launch_layer([2], STATIC, GROUPED, quantize_activations=False)
     if variants:
         launch_layer([1, 32, 64, 256, 1024], None)
         launch_layer([1, 1024], STATIC)

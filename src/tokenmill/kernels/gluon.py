@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from tokenmill.kernels.launch import INTERPRETED, Hardware, triton
+
+# Gluon is experimental, so under any other release the twins run.
+_KNOWN_RELEASES = ("3.6.", "3.7.", "3.8.")
 
 gluon: Any = None
 gl: Any = None
 hopper: Any = None
 barrier: Any = None
-if triton is not None and not INTERPRETED:
-    from triton.experimental import gluon
-    from triton.experimental.gluon import language as gl
-    from triton.experimental.gluon.language.nvidia import hopper
-
+if triton is not None and not INTERPRETED and triton.__version__.startswith(_KNOWN_RELEASES):
+    gluon = import_module("triton.experimental.gluon")
+    gl = import_module("triton.experimental.gluon.language")
+    hopper = import_module("triton.experimental.gluon.language.nvidia.hopper")
     barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
 
 __all__ = ["barrier", "gl", "hopper"]

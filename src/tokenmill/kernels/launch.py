@@ -17,10 +17,11 @@ try:
     import triton
     import triton.language as tl
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+    from triton.tools.tensor_descriptor import TensorDescriptor
 except ImportError:  # Triton has no wheels beyond Linux; the references run without it
-    triton = tl = gdc_launch_dependents = gdc_wait = None
+    triton = tl = gdc_launch_dependents = gdc_wait = TensorDescriptor = None
 
-__all__ = ["tl", "triton"]  # for the kernels, which must import without Triton too
+__all__ = ["TensorDescriptor", "tl", "triton"]  # kernels must import without Triton too
 
 if TYPE_CHECKING or tl is None:
     Pointer: TypeAlias = Any  # a tensor argument, as a kernel sees it

@@ -100,8 +100,9 @@ def latent_widths(config: PreTrainedConfig) -> Widths:
             raise ModelError(f"{key} is {width}, but only 1 to {widest} is supported")
     if (heads := config.num_attention_heads) < 1:
         raise ModelError(f"num_attention_heads is {heads}, but must be 1 or more")
-    if config.qk_rope_head_dim % 2:
-        raise ModelError(f"qk_rope_head_dim is {config.qk_rope_head_dim}, but RoPE turns pairs")
+    for key in ("kv_lora_rank", "qk_rope_head_dim"):  # kernels take their channels in pairs
+        if (width := getattr(config, key)) % 2:
+            raise ModelError(f"{key} is {width}, but must be even")
     if config.q_lora_rank is not None and config.q_lora_rank < 1:
         raise ModelError(f"q_lora_rank is {config.q_lora_rank}: it must be positive, or null")
     return Widths(heads, *(getattr(config, key) for key in WIDEST))

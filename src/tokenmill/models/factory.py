@@ -70,9 +70,12 @@ def check_supported(config: PreTrainedConfig) -> None:
         )
     if config.hidden_act not in ("silu", "swish"):
         raise ModelError(f"the activation {config.hidden_act!r} is not supported, only 'silu'")
+    for key in ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"):
+        if (size := getattr(config, key)) < 1:
+            raise ModelError(f"{key} is {size}, but must be 1 or more")
     _attention_weights(config)
-    check_rope(config)
     _mixture_of(config)
+    check_rope(config)
     if config.model_type.startswith("granite"):
         check_multipliers(config)
 

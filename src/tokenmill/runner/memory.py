@@ -50,7 +50,7 @@ def check_fits_in_ram(weight_bytes: int) -> None:
     if weight_bytes > total:
         raise SettingsError(
             f"the weights need {gib(weight_bytes)}, and this machine has {gib(total)} of memory: "
-            "use dtype='bfloat16', quantization='fp8' or a smaller model"
+            "use a smaller model or, if it is not quantized, dtype='bfloat16' or quantization='fp8'"
         )
 
 

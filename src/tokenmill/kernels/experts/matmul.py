@@ -6,12 +6,11 @@ group's last few do not cost as much as a full tile.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
-from tokenmill.kernels.e4m3 import kernel_view, widen
+from tokenmill.kernels.e4m3 import kernel_view
 from tokenmill.kernels.experts.groups import Groups, find_tile, tile_pairs
+from tokenmill.kernels.experts.loops import Form, sum_boxes, sum_products
 from tokenmill.kernels.experts.tiles import choose_tiles
 from tokenmill.kernels.fp8 import (
     Activation,
@@ -22,10 +21,11 @@ from tokenmill.kernels.fp8 import (
     store_scaled,
     values_of,
 )
-from tokenmill.kernels.fp8_matmul.scales import WeightScales, input_group, load_scales
+from tokenmill.kernels.fp8_matmul.scales import WeightScales, input_group
 from tokenmill.kernels.launch import (
     Block,
     Pointer,
+    TensorDescriptor,
     await_inputs,
     cdiv,
     hardware,
@@ -34,117 +34,7 @@ from tokenmill.kernels.launch import (
     release_next,
     tl,
 )
-from tokenmill.kernels.products import add_decoded_product
 from tokenmill.kernels.swiglu import gated
-
-
-@dataclass(frozen=True)
-class _Form:
-    """What a kernel knows of its operands as it compiles."""
-
-    outputs: int
-    inputs: int
-    swiglu: bool
-    pairs_per_row: int  # of the input
-    block_rows: int  # these rows and columns of a weight share a scale
-    block_columns: int
-    scales_per_slot: int
-    x_group: int  # the input's channels under one scale, or 0 for all
-    x_scale_by_row: bool
-    x_scale_by_slot: int
-    widen: bool
-
-
-@kernel()
-def _weight_rows(part: Block, FORM: tl.constexpr, BLOCK_N: tl.constexpr) -> Block:
-    """Past the end they repeat the last one, which spares the loads a mask."""
-    OUTPUTS: tl.constexpr = FORM.outputs
-    index = tl.arange(0, BLOCK_N)
-    if (
-        FORM.swiglu
-    ):  # gate and up alternate in eights, as a thread holds the sums of rows r and r + 8
-        column = part * (BLOCK_N // 2) + index // 16 * 8 + index % 8
-        row = tl.minimum(column, OUTPUTS // 2 - 1) + index // 8 % 2 * (OUTPUTS // 2)
-    else:
-        row = tl.minimum(part * BLOCK_N + index, OUTPUTS - 1)
-    return row
-
-
-@kernel()
-def _scale_at(scales_ptr: Pointer, row: Block, column: Block, FORM: tl.constexpr) -> Block:
-    return load_scales(scales_ptr, row, column, FORM.inputs, FORM.block_rows, FORM.block_columns)
-
-
-@kernel()
-def _block_scales(
-    scales_ptr: Pointer, part: Block, column: Block, FORM: tl.constexpr, BLOCK_N: tl.constexpr
-) -> Block:
-    """The scales [BLOCK_N] of `_weight_rows` at a column, from as few loads as blocks allow."""
-    HALF: tl.constexpr = FORM.outputs // 2
-    if FORM.swiglu and FORM.block_rows % (BLOCK_N // 2) == 0 and HALF % FORM.block_rows == 0:
-        gate = _scale_at(scales_ptr, part * (BLOCK_N // 2), column, FORM)
-        up = _scale_at(scales_ptr, part * (BLOCK_N // 2) + HALF, column, FORM)
-        scales = tl.where(tl.arange(0, BLOCK_N) & 8 == 0, gate, up)
-    elif not FORM.swiglu and FORM.block_rows % BLOCK_N == 0:
-        scales = _scale_at(scales_ptr, part * BLOCK_N, column, FORM).broadcast_to(BLOCK_N)
-    else:
-        scales = _scale_at(scales_ptr, _weight_rows(part, FORM, BLOCK_N), column, FORM)
-    return scales
-
-
-@kernel()
-def _sum_products(
-    operands: Block,
-    part: Block,
-    x_row: Block,
-    is_pair: Block,
-    FORM: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> Block:
-    """Float32 [`_weight_rows`, pairs], with the scales that change along a row applied."""
-    x_ptr, x_scales_ptr, x_rows, weight_ptr, scales_ptr = operands
-    INPUTS: tl.constexpr = FORM.inputs
-    BLOCK_M: tl.constexpr = x_row.shape[0]
-    HAS_RUNS: tl.constexpr = FORM.block_columns < INPUTS or FORM.x_group > 0
-    # A thread holds two rows of sums. If those are pairs, it needs only two of their scales.
-    PAIRS_DOWN: tl.constexpr = HAS_RUNS and BLOCK_M >= 64 and FORM.x_group > 0
-    depth = tl.arange(0, BLOCK_K)[None, :]
-    weight_ptrs = weight_ptr + _weight_rows(part, FORM, BLOCK_N)[:, None] * INPUTS + depth
-    x_ptrs = x_ptr + x_row[:, None] * INPUTS + depth
-
-    total = tl.zeros((BLOCK_M, BLOCK_N) if PAIRS_DOWN else (BLOCK_N, BLOCK_M), tl.float32)
-    for first in tl.range(0, INPUTS, BLOCK_K, num_stages=STAGES):
-        if INPUTS % BLOCK_K == 0:
-            weight = tl.load(weight_ptrs + first)
-            x = tl.load(x_ptrs + first, mask=is_pair[:, None], other=0.0)
-        else:
-            inside = depth < INPUTS - first
-            weight = tl.load(weight_ptrs + first, mask=inside, other=0.0)
-            x = tl.load(x_ptrs + first, mask=is_pair[:, None] & inside, other=0.0)
-        if FORM.widen:
-            x = x.to(tl.float16)
-        weight = widen(weight, x.dtype)
-        if HAS_RUNS:
-            scales = _block_scales(scales_ptr, part, first, FORM, BLOCK_N)
-            x_scales = tl.full((BLOCK_M,), 1.0, tl.float32)
-            if FORM.x_group > 0:
-                x_scales = tl.load(x_scales_ptr + first // FORM.x_group * x_rows + x_row)
-            if PAIRS_DOWN:
-                total += tl.dot(x, weight.T) * (x_scales[:, None] * scales[None, :])
-            else:
-                product = tl.dot(weight, x.T, input_precision="ieee")
-                total += product * (scales[:, None] * x_scales[None, :])
-        elif weight_ptr.dtype.element_ty == x.dtype:
-            total = tl.dot(weight, x.T, total, input_precision="ieee")
-        else:
-            total = add_decoded_product(total, weight, x.T)
-    if PAIRS_DOWN:
-        total = total.T
-    if scales_ptr is not None and not HAS_RUNS:
-        total *= _block_scales(scales_ptr, part, 0, FORM, BLOCK_N)[:, None]
-    return total
 
 
 @kernel()
@@ -173,6 +63,7 @@ def _grouped_matmul_kernel(
     x_ptr: Pointer,
     x_scales_ptr: Pointer,
     weight_ptr: Pointer,
+    boxes: Block,
     scales_ptr: Pointer,
     out_ptr: Pointer,
     out_scales_ptr: Pointer,
@@ -204,7 +95,12 @@ def _grouped_matmul_kernel(
             pair = tile_pairs(order_ptr, start, size, SIZES[index])
             is_pair = tl.arange(0, SIZES[index]) < size
             x_row = (pair.to(tl.int32) // FORM.pairs_per_row).to(tl.int64)
-            total = _sum_products(operands, part, x_row, is_pair, FORM, BLOCK_N, BLOCK_K, STAGES)
+            if boxes is None:
+                total = sum_products(operands, part, x_row, is_pair, FORM, BLOCK_N, BLOCK_K, STAGES)
+            else:
+                total = sum_boxes(
+                    operands, boxes, slot, part, x_row, is_pair, FORM, BLOCK_N, STAGES
+                )
             release_next(CHAINED)  # any earlier, and waiting programs crowd out working ones
             if FORM.x_scale_by_row:
                 total *= tl.load(x_scales_ptr + x_row)[None, :]
@@ -231,15 +127,17 @@ def grouped_matmul(
     assert wanted is None or wanted.scale is not None  # no program sees enough to fit a scale
     width = outputs // 2 if swiglu else outputs
     result, out, out_scales = empty_activation(groups.pairs, width, wanted, x.dtype, weight.device)
-    run = scales and scales.run_length(input_group(x))
+    run = scales.run_length(input_group(x)) if scales else None
     input_bytes = 2 if needs_widening(x) else values.itemsize
     tiles = choose_tiles(groups, weight, input_bytes, run, hardware(weight.device))
+    box = [tiles.outputs // 2 if swiglu else tiles.outputs, tiles.inputs]
     launch(
         _grouped_matmul_kernel,
         (groups.most_tiles(tiles.pairs[0]) * cdiv(outputs, tiles.outputs),),
         values,
         _scales_of(x),
         kernel_view(weight, values.dtype),
+        TensorDescriptor.from_tensor(weight.flatten(0, 1), box) if tiles.in_boxes else None,
         scales and scales.grid,
         out,
         out_scales,
@@ -263,12 +161,12 @@ def _scales_of(x: Activation) -> Tensor | None:
 
 def _form_of(
     x: Activation, weight: Tensor, scales: WeightScales | None, groups: Groups, swiglu: bool
-) -> _Form:
+) -> Form:
     _, outputs, inputs = weight.shape
     block_rows, block_columns = scales.block if scales else (outputs, inputs)
     is_ungrouped = isinstance(x, Fp8Tensor) and not x.group
     x_scale_shape = x.scale.shape if isinstance(x, Fp8Tensor) else ()
-    return _Form(
+    return Form(
         outputs=outputs,
         inputs=inputs,
         swiglu=swiglu,

@@ -17,6 +17,7 @@ class Tiles:
     inputs: int
     stages: int
     warps: int
+    in_boxes: bool = False  # whether Hopper's copy engine fetches the weights
 
     def shared_bytes(self, weight_bytes: int, input_bytes: int) -> int:
         stage = self.inputs * (self.outputs * weight_bytes + self.pairs[0] * input_bytes)
@@ -32,6 +33,10 @@ def choose_tiles(
     (_, outputs, inputs), size = weight.shape, groups.usual_size
     is_narrow = groups.order is None and groups.padded_pairs * cdiv(outputs, 64) <= card.processors
     is_direct = run is None and weight.itemsize == input_bytes < 4
+    steps, ragged = divmod(inputs * input_bytes, 128)
+    if size > 128 and is_direct and steps > 8 and not ragged and card.capability == 90:
+        return Tiles((128, 64, 32), 256, 128 // input_bytes, stages=4, warps=8, in_boxes=True)
+
     pairs: tuple[int, ...]
     if is_narrow:  # processors stay idle, so each busy one keeps many loads in flight
         pairs, rows, row_bytes, stages, warps = (16,), 64, 256, 6, 4
@@ -40,10 +45,6 @@ def choose_tiles(
     elif size <= 32 or run or input_bytes == 4:
         # Small enough that programs share a processor: one scales its sums while another adds.
         pairs, rows, row_bytes, stages, warps = (64,), 128, 128, 3 if run else 4, 4
-    elif size > 128 and is_direct and inputs * input_bytes > 1024 and card.capability == 90:
-        is_wide = outputs > inputs and input_bytes == 2
-        pairs, rows = ((128, 32), 256) if is_wide else ((256, 128, 32), 128)
-        row_bytes, stages, warps = 128, 4, 8
     else:
         pairs, rows, row_bytes, stages, warps = (128, 32), 128, 128, 3, 8
 

@@ -45,10 +45,8 @@ def choose_plan(
         plan = ManyPairs(32, (16,), row_tiles=4, column_tiles=2, warps=4, stages=4)
     elif usual <= 32:
         plan = ManyPairs(64, (32,), row_tiles=8, column_tiles=2, warps=4, stages=3)
-    elif usual <= 128 or card.capability != 90:
-        plan = ManyPairs(128, (64,), row_tiles=8, column_tiles=2, warps=8, stages=4)
-    else:
-        plan = ManyPairs(256, (128, 64), row_tiles=8, column_tiles=2, warps=8, stages=3)
+    else:  # small enough that programs share a processor: one decodes while another multiplies
+        plan = ManyPairs(128, (32,), row_tiles=8, column_tiles=1, warps=4, stages=4)
     stage_bytes = plan.column_tiles * COLUMNS * (2 * plan.pairs + 10 * plan.row_tiles)
     return replace(plan, stages=min(plan.stages, card.shared_memory // stage_bytes))
 

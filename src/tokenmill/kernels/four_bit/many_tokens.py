@@ -34,7 +34,6 @@ class Plan:
     tokens: int
     row_tiles: int
     splits: int  # of the columns, where a narrow layer would leave processors idle
-    warps: int
     stages: int
 
 
@@ -43,21 +42,17 @@ def choose_plan(tokens: int, weight: TiledWeight, card: Hardware) -> Plan:
     is_wide = len(weight.words) > 8 * card.processors
     # `resident` programs fit on a processor at once.
     if padded <= 32:
-        block, row_tiles, warps, stages, resident = padded, 4, 4, 4, 4
+        block, row_tiles, stages, resident = padded, 4, 4, 4
     elif padded == 64:
-        block, row_tiles, warps, stages, resident = padded, 8 if is_wide else 4, 4, 3, 4
-    elif padded == 128:
-        block, row_tiles, warps, stages, resident = padded, 4, 4, 3, 2
-    elif padded == 256 and is_wide and card.capability == 90:
-        block, row_tiles, warps, stages, resident = padded, 8, 8, 3, 1
+        block, row_tiles, stages, resident = padded, 8 if is_wide else 4, 3, 4
     else:
-        block, row_tiles, warps, stages, resident = 128, 8, 8, 4, 1
+        block, row_tiles, stages, resident = 128, 4, 3, 2
     while stages * _STEP * (2 * block + 10 * row_tiles) > card.shared_memory:
         stages -= 1
 
     programs = cdiv(len(weight.words), row_tiles) * (padded // block)
     room = min(resident * card.processors // programs, weight.shape[1] // (2 * _STEP))
-    return Plan(block, row_tiles, 4 if room >= 4 else 2 if room >= 2 else 1, warps, stages)
+    return Plan(block, row_tiles, 4 if room >= 4 else 2 if room >= 2 else 1, stages)
 
 
 @kernel()
@@ -200,7 +195,6 @@ def multiply(
         **shared,
         BLOCK_M=plan.tokens,
         COLUMN_TILES=_STEP // COLUMNS,
-        num_warps=plan.warps,
         num_stages=plan.stages,
     )
     if partials is not None:

@@ -17,7 +17,7 @@ from tokenmill.kernels.latent.hopper.short import _short_attention_kernel
 from tokenmill.kernels.latent.hopper.tall import _tall_attention_kernel
 from tokenmill.kernels.latent.merge import merge_parts
 from tokenmill.kernels.latent.parts import PART_KEYS, PART_TOKENS, attend_part, read_cache
-from tokenmill.kernels.latent.shares import AbsorbedWork
+from tokenmill.kernels.latent.shares import AbsorbedWork, read_item
 from tokenmill.kernels.latent.widths import block_for
 from tokenmill.kernels.launch import (
     Block,
@@ -107,13 +107,12 @@ def _attend_latents(
     Returns float32 [pairs, rank] and log2 of the denominators [pairs]: zero and very low for a
     pair that sees no key. `start` is a multiple of BLOCK_N, and no other slot is loaded.
     """
-    if key_scales_ptr is not None and query.dtype == tl.bfloat16:
-        # FP8 widens to float16 in one instruction, to bfloat16 in several.
-        query = tl.clamp(query.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
-        rotated = tl.clamp(rotated.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
     if key_scales_ptr is not None:
+        if query.dtype == tl.bfloat16:  # FP8 widens to float16 in fewer instructions
+            query = tl.clamp(query.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
+            rotated = tl.clamp(rotated.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
         query = query.reshape(query.shape[0], query.shape[1] // 2, 2).split()
-        totals = tl.zeros(query[0].shape, tl.float32), tl.zeros(query[0].shape, tl.float32)
+        totals: Block = (tl.zeros(query[0].shape, tl.float32), tl.zeros(query[1].shape, tl.float32))
     else:
         query, totals = (query,), (tl.zeros(query.shape, tl.float32),)
     rope_dims = tl.arange(0, rotated.shape[1])[None, :]
@@ -144,7 +143,7 @@ def _attend_latents(
         weights = tl.exp2(scores - new_largest[:, None])
         largest, fade = new_largest, tl.exp2(largest - new_largest)[:, None]
         denominators = denominators * fade + weights
-        added = ()
+        added: Block = ()
         for piece in tl.static_range(len(query)):
             # Added outside the tensor cores, in which a long sum would drift low.
             product = tl.dot(weights.to(rotated.dtype), latents[piece], input_precision="ieee")
@@ -194,13 +193,8 @@ def _absorbed_attention_kernel(
     release_next(CHAINED)
 
     for item in range(first_item, end_item):
-        token = tl.load(items_ptr + 5 * item).to(tl.int64)
-        count = tl.load(items_ptr + 5 * item + 1)
-        start = tl.load(items_ptr + 5 * item + 2)
-        stop = tl.load(items_ptr + 5 * item + 3)
-        part = tl.load(items_ptr + 5 * item + 4).to(tl.int64)
+        token, count, position, start, stop, part = read_item(items_ptr, positions_ptr, item)
         pages_ptr = page_table_ptr + tl.load(rows_ptr + token).to(tl.int64) * table_stride
-        position = tl.load(positions_ptr + token)
 
         is_pair = pairs < count * HEADS
         index = (token * HEADS + pairs)[:, None]
@@ -209,7 +203,7 @@ def _absorbed_attention_kernel(
         inside_rope = is_pair[:, None] & (rope_dims < ROPE)
         rotated = tl.load(rotated_ptr + index * ROPE + rope_dims, mask=inside_rope, other=0.0)
         out, log = _attend_latents(
-            query, rotated, position + pairs // HEADS, start, tl.minimum(stop, position + count),
+            query, rotated, position + pairs // HEADS, start, stop,
             pages_ptr, latents_ptr, keys_ptr, key_scales_ptr, score_scale, latent_scale,
             RANK, ROPE, PAGE_SIZE, BLOCK_N, STAGES, HAS_FP8,
         )  # fmt: skip

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tokenmill.kernels.gluon import runs_hopper_gluon
 from tokenmill.kernels.latent.widths import Widths
-from tokenmill.kernels.launch import Hardware, cdiv, hardware
+from tokenmill.kernels.launch import Block, Hardware, Pointer, cdiv, hardware, kernel, tl
 
 ITEM_KEYS = 64  # loading an item's queries and storing its result take as long as this many keys
 MIN_SHARE_KEYS = 128  # below this, merging costs more than splitting gains
@@ -67,6 +67,15 @@ class AbsorbedWork:
     def most_parts(self) -> int:
         """Only the first and the last item of a share can be parts of a split context."""
         return 2 * len(self.shares)
+
+
+@kernel()
+def read_item(items_ptr: Pointer, positions_ptr: Pointer, item: Block) -> Block:
+    """A row of `AbsorbedWork.items`, with its first token's position, and cut to the real keys."""
+    token, count = tl.load(items_ptr + 5 * item).to(tl.int64), tl.load(items_ptr + 5 * item + 1)
+    start, stop = tl.load(items_ptr + 5 * item + 2), tl.load(items_ptr + 5 * item + 3)
+    position, part = tl.load(positions_ptr + token), tl.load(items_ptr + 5 * item + 4).to(tl.int64)
+    return token, count, position, start, tl.minimum(stop, position + count), part
 
 
 class AbsorbedPlanner:

@@ -26,8 +26,8 @@ class Fp8Experts(ExpertWeights):
     @classmethod
     def of(cls, stacked: Fp8Weight, title: str) -> Self:
         by_slot = for_all = stacked.input_format
-        if by_slot and by_slot.scale is not None:
-            by_slot, for_all = Fp8Input(by_slot.scale[:, 0]), Fp8Input(by_slot.scale.amax(dim=0))
+        if by_slot and (fixed := by_slot.scale) is not None:
+            by_slot, for_all = Fp8Input(fixed[:, 0]), Fp8Input(fixed.amax(dim=0))
         scales = WeightScales(stacked.scales, stacked.block)
         return cls(stacked.values, scales, by_slot, for_all, title)
 

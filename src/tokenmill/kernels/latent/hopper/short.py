@@ -13,12 +13,14 @@ from tokenmill.kernels.latent.hopper.tiles import (
     allocate,
     columns,
     fetch,
+    load_key_scales,
     load_pages,
     publish,
-    read_item,
     rows,
+    slots_in,
     to_float16,
 )
+from tokenmill.kernels.latent.shares import read_item
 from tokenmill.kernels.launch import Block, Pointer, await_inputs, release_next, tl
 
 
@@ -62,7 +64,8 @@ def _fp8_scores(latents: Block, keys: Block, queries: Block, SUMS: tl.constexpr)
 def _add_fp8_values(totals: Block, fade: Block, latents: Block, weights: Block) -> Block:
     """`totals` are the even and the odd channels of the first half, then of the second."""
     SUMS: tl.constexpr = totals[0].type.layout
-    nothing, added = gl.zeros_like(totals[0]), ()
+    nothing = gl.zeros_like(totals[0])
+    added: Block = ()
     for half in gl.static_range(2):
         codes = latents.slice(128 * half, 128, dim=1).permute((1, 0))
         even, odd = _widened(codes, SUMS)
@@ -75,14 +78,19 @@ def _add_fp8_values(totals: Block, fade: Block, latents: Block, weights: Block) 
 
 @gluon_kernel()
 def _store(ptr: Pointer, totals: Block, factor: Block, pairs: Block) -> None:
-    SUMS: tl.constexpr = totals[0].type.layout
-    channel, pair = rows(SUMS, totals[0].shape[0])[:, None], columns(16, SUMS)
     if len(totals) == 1:
-        gl.store(ptr + pair * 512 + channel, totals[0] * factor, mask=pair < pairs)
+        _store_channels(ptr, totals[0] * factor, pairs)
     else:
-        for piece in gl.static_range(4):
-            ptrs = ptr + pair * 512 + piece // 2 * 256 + 2 * channel + piece % 2
-            gl.store(ptrs, totals[piece] * factor, mask=pair < pairs)
+        for half in gl.static_range(2):
+            both = gl.join(totals[2 * half] * factor, totals[2 * half + 1] * factor)
+            _store_channels(ptr + 256 * half, both.permute(0, 2, 1).reshape(256, 16), pairs)
+
+
+@gluon_kernel()
+def _store_channels(ptr: Pointer, out: Block, pairs: Block) -> None:
+    LAYOUT: tl.constexpr = out.type.layout
+    channel, pair = rows(LAYOUT, out.shape[0])[:, None], columns(16, LAYOUT)
+    gl.store(ptr + pair * 512 + channel, out, mask=pair < pairs)
 
 
 @gluon_kernel("table_stride")
@@ -119,7 +127,7 @@ def _short_attention_kernel(
     query = allocate(dtype, PIECES, 16, 512 // PIECES)
     rotated = allocate(dtype, PIECES, 16, 64 // PIECES)
     shared_weights = allocate(dtype, 1, 16, 64).index(0).permute((1, 0))
-    cache = latents_ptr, keys_ptr, key_scales_ptr
+    cache = latents_ptr, keys_ptr
     first_item = gl.load(shares_ptr + 2 * gl.program_id(1))
     end_item = gl.load(shares_ptr + 2 * gl.program_id(1) + 1)
 
@@ -128,39 +136,40 @@ def _short_attention_kernel(
         token, count, position, start, stop, part = read_item(items_ptr, positions_ptr, item)
         pages_ptr = page_table_ptr + gl.load(rows_ptr + token).to(gl.int64) * table_stride
         first_row, pairs, ahead = token * HEADS, count * HEADS, start + rows(COPIES)
-        first_pages = load_pages(pages_ptr, ahead, stop, PAGE_SIZE)
-        pages = load_pages(pages_ptr, ahead + 64, stop, PAGE_SIZE)
+        first = slots_in(load_pages(pages_ptr, ahead, stop, PAGE_SIZE), ahead, PAGE_SIZE)
+        ahead += 64
+        second = slots_in(load_pages(pages_ptr, ahead, stop, PAGE_SIZE), ahead, PAGE_SIZE)
+        ahead += 64
+        pages = load_pages(pages_ptr, ahead, stop, PAGE_SIZE)
         await_inputs(CHAINED)
         release_next(CHAINED)
 
         barrier()  # the last item's tiles are free
-        latents, keys = latent_tiles.index(0), key_tiles.index(0)
-        scales = fetch(latents, keys, cache, first_pages, ahead, stop, PAGE_SIZE, COPIES)
+        fetch(latent_tiles.index(0), key_tiles.index(0), cache, first, COPIES)
+        scales = load_key_scales(key_scales_ptr, first)
+        next_scales = load_key_scales(key_scales_ptr, second)
         plain = _load_queries(query_ptr + first_row * 512, pairs, 512, IS_FP8)
         turned = _load_queries(rotated_ptr + first_row * 64, pairs, 64, IS_FP8)
-        ahead += 64
-        latents, keys = latent_tiles.index(1), key_tiles.index(1)
-        next_scales = fetch(latents, keys, cache, pages, ahead, stop, PAGE_SIZE, COPIES)
+        fetch(latent_tiles.index(1), key_tiles.index(1), cache, second, COPIES)
         if IS_FP8:
-            queries = query.index(0), query.index(1), rotated.index(0), rotated.index(1)
+            queries: Block = query.index(0), query.index(1), rotated.index(0), rotated.index(1)
             pieces = plain.reshape(16, 256, 2).split() + turned.reshape(16, 32, 2).split()
             nothing = gl.zeros([128, 16], gl.float32, SUMS)
-            totals = nothing, nothing, nothing, nothing
+            totals: Block = nothing, nothing, nothing, nothing
         else:
             queries, pieces = (query.index(0), rotated.index(0)), (plain, turned)
             totals = (gl.zeros([512, 16], gl.float32, SUMS),)
         for piece in gl.static_range(len(pieces)):
             queries[piece].store(pieces[piece])
+        publish()
         last_seen = gl.minimum(position + columns(16, SUMS) // HEADS, stop - 1)
         largest = gl.full([16], -1e30, gl.float32, gl.SliceLayout(0, SUMS))
         denominators = gl.zeros([64, 16], gl.float32, SUMS)
 
         for tile in range((stop - start + 63) // 64):
             latents, keys = latent_tiles.index(tile % 2), key_tiles.index(tile % 2)
-            ahead += 64
-            pages = load_pages(pages_ptr, ahead, stop, PAGE_SIZE)
             hopper.async_copy.wait_group(1)
-            publish()
+            barrier()
             if IS_FP8:
                 scores, rotary = _fp8_scores(latents, keys, queries, SUMS)
                 key_scales = gl.convert_layout(scales, gl.SliceLayout(1, SUMS))
@@ -182,6 +191,9 @@ def _short_attention_kernel(
             denominators = denominators * fade + weights
             shared_weights.store(weights.to(dtype))
             publish()
+            slots, ahead = slots_in(pages, ahead, PAGE_SIZE), ahead + 64
+            pages = load_pages(pages_ptr, ahead, stop, PAGE_SIZE)
+            scales, next_scales = next_scales, load_key_scales(key_scales_ptr, slots)
 
             # Added outside the tensor cores, in which a long sum would drift low.
             if IS_FP8:
@@ -192,8 +204,7 @@ def _short_attention_kernel(
                 )
                 totals = (gl.fma(totals[0], fade, product),)
             barrier()
-            scales = next_scales
-            next_scales = fetch(latents, keys, cache, pages, ahead, stop, PAGE_SIZE, COPIES)
+            fetch(latents, keys, cache, slots, COPIES)
         hopper.async_copy.wait_group(0)
 
         denominator = gl.maximum(gl.sum(denominators, axis=0), 1e-30)

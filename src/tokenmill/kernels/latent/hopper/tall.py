@@ -13,12 +13,14 @@ from tokenmill.kernels.latent.hopper.tiles import (
     allocate,
     columns,
     fetch,
+    load_key_scales,
     load_pages,
     publish,
-    read_item,
     rows,
+    slots_in,
     to_float16,
 )
+from tokenmill.kernels.latent.shares import read_item
 from tokenmill.kernels.launch import Block, Pointer, await_inputs, release_next, tl
 
 
@@ -29,7 +31,7 @@ def _place_queries(tile: Block, query_ptr: Pointer, first: Block, count: Block) 
     ptrs = query_ptr + (first + row) * tile.shape[1] + columns(tile.shape[1], ROWS)
     query = gl.load(ptrs, mask=row < count, other=0.0)
     if query.dtype != tile.dtype:
-        query = to_float16(query.to(gl.float32))
+        query = to_float16(query)
     tile.store(query)
 
 
@@ -45,7 +47,8 @@ def _add_values(totals: Block, fade: Block, weights: Block, latents: Block) -> B
 
     The sum is made outside the tensor cores, in which a long one would drift low.
     """
-    nothing, added = gl.zeros_like(totals[0]), ()
+    nothing = gl.zeros_like(totals[0])
+    added: Block = ()
     product = hopper.warpgroup_mma(
         weights, latents.slice(0, 128, dim=1), nothing, use_acc=False, is_async=True
     )
@@ -95,17 +98,18 @@ def _tall_attention_kernel(
     dtype: tl.constexpr = gl.float16 if IS_FP8 else query_ptr.dtype.element_ty
     SCORES: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16])
     SUMS: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 64, 16])
-    if IS_FP8:  # a tile arrives as bytes, and is widened into the one that is multiplied
-        COPIES: tl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [8, 1], [1, 0])
-        latent_codes = allocate(gl.float8e4nv, 1, 64, 512).index(0)
-        key_codes = allocate(gl.float8e4nv, 1, 64, 64).index(0)
-    else:
-        COPIES: tl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0])
     TILES: tl.constexpr = 1 if IS_FP8 else 2
+    COPIES: tl.constexpr = gl.BlockedLayout(
+        [1, 16 // TILES], [8 // TILES, 4 * TILES], [8, 1], [1, 0]
+    )
     latent_tiles, key_tiles = allocate(dtype, TILES, 64, 512), allocate(dtype, TILES, 64, 64)
+    if IS_FP8:  # a tile arrives as bytes, and is widened into the one that is multiplied
+        arriving = allocate(gl.float8e4nv, 1, 64, 512), allocate(gl.float8e4nv, 1, 64, 64)
+    else:
+        arriving = latent_tiles, key_tiles
     query, rotated = allocate(dtype, 1, 64, 512).index(0), allocate(dtype, 1, 64, 64).index(0)
     shared_weights = allocate(dtype, 1, 64, 64).index(0)
-    cache, first_pair = (latents_ptr, keys_ptr, key_scales_ptr), gl.program_id(0) * 64
+    cache, first_pair = (latents_ptr, keys_ptr), gl.program_id(0) * 64
     first_item = gl.load(shares_ptr + 2 * gl.program_id(1))
     end_item = gl.load(shares_ptr + 2 * gl.program_id(1) + 1)
     await_inputs(CHAINED)
@@ -117,16 +121,14 @@ def _tall_attention_kernel(
         first_row, pairs = token * HEADS + first_pair, count * HEADS - first_pair
 
         ahead = start + rows(COPIES)
-        pages = load_pages(pages_ptr, ahead, stop, PAGE_SIZE)
+        slots = slots_in(load_pages(pages_ptr, ahead, stop, PAGE_SIZE), ahead, PAGE_SIZE)
         barrier()  # the last item's tiles are free
-        if IS_FP8:
-            scales = fetch(latent_codes, key_codes, cache, pages, ahead, stop, PAGE_SIZE, COPIES)
-        else:
-            latents, keys = latent_tiles.index(0), key_tiles.index(0)
-            fetch(latents, keys, cache, pages, ahead, stop, PAGE_SIZE, COPIES)
+        fetch(arriving[0].index(0), arriving[1].index(0), cache, slots, COPIES)
+        scales = load_key_scales(key_scales_ptr, slots)
         pages = load_pages(pages_ptr, ahead + 64, stop, PAGE_SIZE)
         _place_queries(query, query_ptr, first_row, pairs)
         _place_queries(rotated, rotated_ptr, first_row, pairs)
+        publish()
         last_seen = gl.minimum(position + (first_pair + rows(SCORES)) // HEADS, stop - 1)
 
         nothing = gl.zeros([64, 128], gl.float32, SUMS)
@@ -136,11 +138,12 @@ def _tall_attention_kernel(
         for tile in range((stop - start + 63) // 64):
             latents, keys = latent_tiles.index(tile % TILES), key_tiles.index(tile % TILES)
             hopper.async_copy.wait_group(0)
+            barrier()
             if IS_FP8:
-                barrier()
-                latents.store(latent_codes.load(COPIES).to(dtype))
-                keys.store(to_float16(key_codes.load(COPIES).to(gl.float32) * scales[:, None]))
-            publish()
+                latents.store(arriving[0].index(0).load(COPIES).to(dtype))
+                key_codes = arriving[1].index(0).load(COPIES)
+                keys.store(to_float16(key_codes.to(gl.float32) * scales[:, None]))
+                publish()
             scores = gl.zeros([64, 64], gl.float32, SCORES)
             scores = hopper.warpgroup_mma(
                 rotated, keys.permute((1, 0)), scores, is_async=not IS_FP8
@@ -149,13 +152,9 @@ def _tall_attention_kernel(
                 scores *= 1.0 / latent_scale
             scores = hopper.warpgroup_mma(query, latents.permute((1, 0)), scores, is_async=True)
             ahead += 64
-            if IS_FP8:
-                scales = fetch(
-                    latent_codes, key_codes, cache, pages, ahead, stop, PAGE_SIZE, COPIES
-                )
-            else:
-                free = latent_tiles.index(1 - tile % 2), key_tiles.index(1 - tile % 2)
-                fetch(free[0], free[1], cache, pages, ahead, stop, PAGE_SIZE, COPIES)
+            slots, free = slots_in(pages, ahead, PAGE_SIZE), (tile + 1) % TILES
+            fetch(arriving[0].index(free), arriving[1].index(free), cache, slots, COPIES)
+            scales = load_key_scales(key_scales_ptr, slots)
             pages = load_pages(pages_ptr, ahead + 64, stop, PAGE_SIZE)
             scores = hopper.warpgroup_mma_wait(0, deps=[scores])
 
@@ -164,10 +163,8 @@ def _tall_attention_kernel(
             new_largest = gl.maximum(largest, gl.max(scores, axis=1))
             weights, fade = gl.exp2(scores - new_largest[:, None]), gl.exp2(largest - new_largest)
             largest = new_largest
-            denominators *= gl.convert_layout(fade, gl.SliceLayout(1, denominators.type.layout))[
-                :, None
-            ]
-            denominators += _sum_by_thread(weights)
+            by_thread = gl.convert_layout(fade, gl.SliceLayout(1, denominators.type.layout))
+            denominators = denominators * by_thread[:, None] + _sum_by_thread(weights)
             shared_weights.store(weights.to(dtype))
             publish()
             fade = gl.convert_layout(fade, gl.SliceLayout(1, SUMS))

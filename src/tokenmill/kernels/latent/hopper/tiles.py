@@ -32,48 +32,42 @@ def to_float16(x: Block) -> Block:
 
 
 @gluon_kernel()
-def read_item(items_ptr: Pointer, positions_ptr: Pointer, item: Block) -> Block:
-    """A row of `AbsorbedWork.items`, with its first token's position, and cut to the real keys."""
-    token, count = gl.load(items_ptr + 5 * item).to(gl.int64), gl.load(items_ptr + 5 * item + 1)
-    start, stop = gl.load(items_ptr + 5 * item + 2), gl.load(items_ptr + 5 * item + 3)
-    position, part = gl.load(positions_ptr + token), gl.load(items_ptr + 5 * item + 4).to(gl.int64)
-    return token, count, position, start, gl.minimum(stop, position + count), part
-
-
-@gluon_kernel()
 def load_pages(pages_ptr: Pointer, positions: Block, stop: Block, PAGE_SIZE: tl.constexpr) -> Block:
-    return gl.load(pages_ptr + positions // PAGE_SIZE, mask=positions < stop, other=0)
+    """-1 past `stop`."""
+    return gl.load(pages_ptr + positions // PAGE_SIZE, mask=positions < stop, other=-1)
 
 
 @gluon_kernel()
-def fetch(
-    latents: Block,
-    keys: Block,
-    cache: Block,
-    pages: Block,
-    positions: Block,
-    stop: Block,
-    PAGE_SIZE: tl.constexpr,
-    COPIES: tl.constexpr,
-) -> Block:
-    """Start copying a tile, with zeros past `stop`. Yields its keys' scales."""
-    latents_ptr, keys_ptr, key_scales_ptr = cache
-    slots, live = pages.to(gl.int64) * PAGE_SIZE + positions % PAGE_SIZE, positions < stop
-    _copy_rows(latents, latents_ptr, slots, live, COPIES)
-    _copy_rows(keys, keys_ptr, slots, live, COPIES)
+def slots_in(pages: Block, positions: Block, PAGE_SIZE: tl.constexpr) -> Block:
+    """Negative where there is no page."""
+    return pages.to(gl.int64) * PAGE_SIZE + positions % PAGE_SIZE
+
+
+@gluon_kernel()
+def fetch(latents: Block, keys: Block, cache: Block, slots: Block, COPIES: tl.constexpr) -> None:
+    """Start copying a tile, with zeros where there is no slot."""
+    _copy_rows(latents, cache[0], slots, COPIES)
+    _copy_rows(keys, cache[1], slots, COPIES)
     hopper.async_copy.commit_group()
-    return 1.0 if key_scales_ptr is None else gl.load(key_scales_ptr + slots, live, other=0.0)
 
 
 @gluon_kernel()
-def _copy_rows(tile: Block, ptr: Pointer, slots: Block, live: Block, COPIES: tl.constexpr) -> None:
+def load_key_scales(key_scales_ptr: Pointer, slots: Block) -> Block:
+    return 1.0 if key_scales_ptr is None else gl.load(key_scales_ptr + slots, slots >= 0, other=0.0)
+
+
+@gluon_kernel()
+def _copy_rows(tile: Block, ptr: Pointer, slots: Block, COPIES: tl.constexpr) -> None:
     ptrs = ptr.to(gl.pointer_type(tile.dtype)) + slots[:, None] * tile.shape[1]
     ptrs += columns(tile.shape[1], COPIES)
-    hopper.async_copy.async_copy_global_to_shared(tile, ptrs, live[:, None])
+    hopper.async_copy.async_copy_global_to_shared(tile, ptrs, slots[:, None] >= 0)
 
 
 @gluon_kernel()
 def publish() -> None:
-    """What each thread has written to shared memory becomes visible to the tensor cores."""
+    """What each thread has written to shared memory becomes visible to the tensor cores.
+
+    This also waits for the thread's loads, so those are best started just after it.
+    """
     hopper.fence_async_shared()
     barrier()
