@@ -14,6 +14,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("gpu") and HAS_GPU:
+        torch.cuda.empty_cache()  # other processes of the same run share the card
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
