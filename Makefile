@@ -10,7 +10,7 @@ run: $(INSTALLED)
 	$(BIN)/tokenmill generate $(MODEL) "$(PROMPT)" --chat --temperature 0 --max-tokens 128
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow

@@ -9,6 +9,11 @@ if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, so that the other process is not left waiting for it."""
+    items.sort(key=lambda item: item.path.name != "test_compile.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
