@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 TINY = {
@@ -41,13 +42,19 @@ OF_FAMILY = {
 
 
 def write_tiny_model(folder, family="llama", **config_overrides):
-    """With weights large enough that a wrong RoPE base, bias or norm changes the logits."""
     config = AutoConfig.for_model(family, **TINY | OF_FAMILY.get(family, {}) | config_overrides)
+    return write_random_weights(folder, config, AutoModelForCausalLM)
+
+
+def write_random_weights(folder, config, auto_class):
+    """Large enough that a wrong RoPE base, bias or norm changes the logits."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model = auto_class.from_config(config, dtype=torch.float32)
         for name, parameter in model.named_parameters():
-            if parameter.dim() >= 2:  # stacked experts are [experts, outputs, inputs]
+            if parameter.dim() >= 4:  # a convolution
+                parameter.data.normal_(0, parameter[0].numel() ** -0.5)
+            elif parameter.dim() >= 2:  # stacked experts are [experts, outputs, inputs]
                 parameter.data.normal_(0, 1.2 * parameter.shape[-1] ** -0.5)
             else:
                 parameter.data.normal_(0 if name.endswith("bias") else 1, 0.3)

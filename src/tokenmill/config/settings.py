@@ -18,6 +18,7 @@ from tokenmill.config.kinds import (
     Table,
     Text,
 )
+from tokenmill.config.media_limits import DEFAULT_LIMITS, read_limits
 from tokenmill.config.rank_sizes import settle_rank_sizes
 from tokenmill.config.sampling import NEUTRAL, SamplingParams
 from tokenmill.config.spellings import translate
@@ -26,6 +27,7 @@ from tokenmill.errors import SettingsError
 _model = partial(option, group="Model")
 _capacity = partial(option, group="Capacity")
 _numbers = partial(option, group="Numbers")
+_images = partial(option, group="Images")
 _ranks = partial(option, group="Ranks")
 _speculation = partial(option, group="Speculation")
 
@@ -159,6 +161,27 @@ class Settings:
         "Off, quantized layers compute on their decoded weights.",
     )
 
+    limit_mm_per_prompt: Mapping[str, int] | None = _images(
+        None,
+        Table(),
+        'Most images and videos in a request, as in {"image": 32, "video": 4}, which are the '
+        "defaults. With 0 for all, no vision tower is loaded.",
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = _images(
+        None, Table(), "How images are resized, in place of the model's own values."
+    )
+    max_num_encoder_tokens: int | None = _images(
+        None,
+        Size(1),
+        "Most tokens' worth of images encoded in one step, though a larger image is encoded "
+        "whole. Unset: max_num_batched_tokens.",
+    )
+    encoder_cache_bytes: int = _images(
+        256 << 20,
+        Size(0),
+        "Room for encoded images, in use or kept for reuse. It always holds the largest one.",
+    )
+
     tensor_parallel_size: int = _ranks(
         1,
         Integer(1),
@@ -197,6 +220,13 @@ class Settings:
         if self.override_generation_config:
             defaults = _check_sampling_defaults(self.override_generation_config)
             object.__setattr__(self, "override_generation_config", defaults)
+        if self.limit_mm_per_prompt:
+            object.__setattr__(self, "limit_mm_per_prompt", read_limits(self.limit_mm_per_prompt))
+
+    @property
+    def media_limits(self) -> Mapping[str, int]:
+        """By modality, how many a request may have."""
+        return {**DEFAULT_LIMITS, **(self.limit_mm_per_prompt or {})}
 
     @property
     def keeps_experts_whole(self) -> bool:

@@ -172,7 +172,6 @@ SPELLINGS: Mapping[str, Rule] = {
     "gpus_per_node": _LAUNCH,
     "allreduce_strategy": _COLLECTIVES,
     "all2all_backend": _COLLECTIVES,
-    "limit_mm_per_prompt": NoEffect("prompts are text"),
     "download_dir": Only((), "models go to the Hub's cache, which HF_HOME moves"),
     "task": Only(("auto", "generate"), "models only generate"),
     "tokenizer_mode": Only(("auto", "hf"), "tokenizers are loaded by transformers"),

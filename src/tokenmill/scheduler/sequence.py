@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tokenmill.config.sampling import SamplingParams
+from tokenmill.media.pictures import Media
 from tokenmill.text.constraint import Constraint
 
 NO_ROW = -1
@@ -21,6 +22,7 @@ class SequenceSpec:
     priority: int = 0  # the lower, the more urgent
     cache_salt: bytes = b""  # only sequences with the same salt share cached prefixes
     constraint: Constraint | None = None
+    media: Media | None = None
 
 
 class Sequence:
