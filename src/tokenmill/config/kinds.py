@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
+from ipaddress import IPv6Address
 from numbers import Real
 from typing import Any
 
@@ -173,6 +174,23 @@ class Device(Kind):
     def check(self, value: Any) -> str:
         name = str(value).strip().lower()  # a torch.device is welcome
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?", name):
+            raise Unfit
+        return name
+
+
+class Domain(Kind):
+    """In the form that is looked up: lower-case ASCII, with no dot at the end."""
+
+    expected = "a host name or address, without a scheme or a port"
+    metavar = "HOST"
+
+    def check(self, value: Any) -> str:
+        name = Text(255).check(value).strip().lower().removesuffix(".")
+        with suppress(ValueError):
+            return str(IPv6Address(name.strip("[]")))
+        with suppress(UnicodeError):
+            name = name.encode("idna").decode()
+        if not re.fullmatch(r"(\*\.)?[\w-]+(\.[\w-]+)*", name, re.ASCII):
             raise Unfit
         return name
 

@@ -10,9 +10,11 @@ from tokenmill.config.declare import option, options_of, unknown_key, validated
 from tokenmill.config.kinds import (
     Choice,
     Device,
+    Domain,
     Integer,
     Number,
     PowerOfTwo,
+    Several,
     Size,
     Switch,
     Table,
@@ -180,6 +182,30 @@ class Settings:
         256 << 20,
         Size(0),
         "Room for encoded images, in use or kept for reuse. It always holds the largest one.",
+    )
+    max_image_pixels: int = _images(
+        8192 * 8192, Size(1), "Most pixels in an image or a frame as it is sent, before resizing."
+    )
+    max_image_bytes: int = _images(32 << 20, Size(1), "Most bytes in an image's file.")
+    max_video_frames: int = _images(256, Size(1), "Most frames in a video.")
+    media_fetch_timeout: float = _images(
+        10.0,
+        Number(0, 3600, above_low=True),
+        "Most seconds to fetch an image, from looking up its host to its last byte.",
+    )
+    allowed_local_media_path: str | None = _images(
+        None, Text(), "The folder that file: URLs may read from. Unset: none may.", unset=("",)
+    )
+    allowed_media_domains: tuple[str, ...] = _images(
+        (),
+        Several(Domain(), 1024, "host names, such as example.com or *.example.com"),
+        "The only hosts that images are fetched from, also after a redirect. Unset: any.",
+    )
+    allow_private_media_urls: bool = _images(
+        False,
+        Switch(),
+        "Also fetch images from addresses that are not public, such as this machine's and its "
+        "network's. Whoever can send a request can then reach those.",
     )
 
     tensor_parallel_size: int = _ranks(
