@@ -1,6 +1,7 @@
 import pytest
 
-from tokenmill.bench.workload import random_requests, read_dataset
+from tokenmill.bench.dataset import read_dataset
+from tokenmill.bench.workload import random_requests
 from tokenmill.errors import FileError
 
 DATASET = (

@@ -73,7 +73,7 @@ def test_a_plot_that_fails_does_not_cost_the_plan(tokenmill, monkeypatch):
     def fail(*_):
         raise FileError("cannot write load.png")
 
-    monkeypatch.setattr(plot, "save_plot", fail)
+    monkeypatch.setattr(plot, "draw", fail)
     Path("plan.yaml").write_text("old")
     flags = ["--ranks", 4, "--output", "plan.yaml", "--overwrite", "--plot", "load.png"]
     code, out, _ = tokenmill("balance", "load.json", *flags)
@@ -92,8 +92,8 @@ def test_a_plot_that_fails_does_not_cost_the_plan(tokenmill, monkeypatch):
         ("load.json --num-slots 12 --num-redundant-experts 8", "keep one"),
         ("load.json --nodes 3", "3 nodes cannot share 4 ranks"),
         ("load.json --output old.yaml", "add --overwrite"),
-        ("load.json --output ./load.json --overwrite", "would destroy a recorded load"),
-        ("load.png --plot load.png", "would destroy a recorded load"),
+        ("load.json --output ./load.json --overwrite", "would overwrite load.json"),
+        ("load.png --plot load.png", "would overwrite load.png"),
         ("load.json --output absent/plan.yaml", "cannot write absent/plan.yaml"),
         ("load.json --output a.png --plot a.png", "both name a.png"),
         ("load.json --output plan.yaml --plot load.txt", "must end in one of .png"),

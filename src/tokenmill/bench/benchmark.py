@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from tokenmill.bench.ceilings import measure_ceilings
-from tokenmill.bench.driver import run_requests
+from tokenmill.bench.driver import draw_requests, run_requests
 from tokenmill.bench.report import Startup, build_report, memory_use
-from tokenmill.bench.workload import RandomWorkload, Request
+from tokenmill.bench.workload import RandomWorkload, Request, has_images
+from tokenmill.checkpoint.hub import locate
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.llm import LLM
 
@@ -26,8 +27,7 @@ def run_benchmark(
     warmup: int,
     streaming: bool,
 ) -> dict[str, Any]:
-    has_text = isinstance(workload, list) and any(isinstance(r.prompt, str) for r in workload)
-    if not has_text and not settings.get("tokenizer"):
+    if not _wants_tokenizer(model, settings, workload):
         settings = {"skip_tokenizer_init": True, **settings}  # so that a config.json is enough
 
     started = time.monotonic()
@@ -36,11 +36,7 @@ def run_benchmark(
         info = frontend.info
         startup = Startup(time.monotonic() - started, dict(frontend.timer.phases))
         if isinstance(workload, RandomWorkload):
-            tokenizer = frontend.tokenizer
-            workload = workload.requests(
-                vocab_size=min(info.vocab_size, tokenizer.size) if tokenizer else info.vocab_size,
-                on_gpu=info.device != "cpu",
-            )
+            workload = draw_requests(frontend, workload)
         run = run_requests(
             frontend,
             workload,
@@ -54,3 +50,15 @@ def run_benchmark(
     if info.cost is not None:
         ceilings = measure_ceilings(torch.device(info.device), [info.dtype, *info.cost.layer_flops])
     return build_report(model, info, run, startup=startup, memory=memory, ceilings=ceilings)
+
+
+def _wants_tokenizer(
+    model: str, settings: Mapping[str, Any], workload: RandomWorkload | list[Request]
+) -> bool:
+    requests = workload if isinstance(workload, list) else []
+    if settings.get("tokenizer") or any(isinstance(request.prompt, str) for request in requests):
+        return True
+    # Some models write text between the tiles of an image.
+    return has_images(workload) and any(
+        locate(model, revision=settings.get("revision"), weights=False).glob("tokenizer*")
+    )

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 from tokenmill.bench.figures import Measurement
-from tokenmill.bench.workload import Request
+from tokenmill.bench.workload import (
+    CPU_REQUESTS,
+    GPU_REQUESTS,
+    RandomWorkload,
+    Request,
+    with_other_images,
+)
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.errors import RequestError
 
@@ -40,6 +47,24 @@ def bench_sampling(
     ).inherit({})
 
 
+def draw_requests(frontend: Frontend, workload: RandomWorkload) -> list[Request]:
+    """Of ids that the model has, and that do not stand for an image."""
+    info, tokenizer, recipe = (
+        frontend.info,
+        frontend.tokenizer,
+        getattr(frontend.preparer, "recipe", None),
+    )
+    marks: set[int] = set()
+    for modality in ("image", "video"):
+        if recipe and modality in recipe.placeholders:
+            marks.update(recipe.mention(modality))
+    return workload.draw(
+        workload.count or (CPU_REQUESTS if info.device == "cpu" else GPU_REQUESTS),
+        min(info.vocab_size, tokenizer.size) if tokenizer else info.vocab_size,
+        avoid=marks,
+    )
+
+
 def run_requests(
     frontend: Frontend,
     requests: Sequence[Request],
@@ -49,24 +74,29 @@ def run_requests(
     warmup: int,
     streaming: bool = False,
 ) -> Run:
-    """Run the first `warmup` requests, forget them, then time all. No concurrency: all at once."""
+    """Run the first `warmup` requests, forget them, then time all. No concurrency: all at once.
+
+    Preparing reads only the images' headers: they are decoded after a request's clock has started.
+    """
     concurrency = min(concurrency or len(requests), len(requests))
-    prepared = [_prepare(frontend, request, sampling) for request in requests]
-    _keep_busy(frontend, prepared[:warmup], concurrency, streaming, "Warming up")
+    prepared = [prepare(frontend, request, sampling) for request in requests]
+    image_lens = [_image_len(frontend, *pair) for pair in zip(requests, prepared, strict=True)]
+    rehearsal = [prepare(frontend, each, sampling) for each in with_other_images(requests[:warmup])]
+    _keep_busy(frontend, requests[:warmup], rehearsal, concurrency, streaming, "Warming up")
     frontend.reset_prefix_cache()
     preemptions = frontend.stats().preemptions
-    outputs = _keep_busy(frontend, prepared, concurrency, streaming, "Measuring")
+    outputs = _keep_busy(frontend, requests, prepared, concurrency, streaming, "Measuring")
     return Run(
-        measurements=[_measurement(output) for output in outputs],
+        measurements=list(map(_measurement, outputs, image_lens)),
         concurrency=concurrency,
         preemptions=frontend.stats().preemptions - preemptions,
     )
 
 
-def _prepare(frontend: Frontend, request: Request, sampling: SamplingParams) -> PreparedRequest:
+def prepare(frontend: Frontend, request: Request, sampling: SamplingParams) -> PreparedRequest:
     try:
-        prepared = frontend.prepare(
-            request.prompt, replace(sampling, max_tokens=request.output_len)
+        prepared = _prepare_as_given(
+            frontend, request, replace(sampling, max_tokens=request.output_len)
         )
     except RequestError as error:
         raise RequestError(f"{request.origin}: {error}") from None
@@ -80,41 +110,72 @@ def _prepare(frontend: Frontend, request: Request, sampling: SamplingParams) -> 
     return prepared
 
 
+def _prepare_as_given(
+    frontend: Frontend, request: Request, params: SamplingParams | None
+) -> PreparedRequest:
+    if not request.files:
+        return frontend.prepare(request.prompt, params)
+    if isinstance(request.prompt, str):  # only the chat template knows where images go
+        parts: list[dict[str, Any]] = [{"type": "image", "image": each} for each in request.images]
+        parts += [{"type": "video", "video": list(frames)} for frames in request.videos]
+        return frontend.prepare_chat(request.messages(parts), params)
+    visuals = {"image": list(request.images), "video": list(map(list, request.videos))}
+    given = {modality: each for modality, each in visuals.items() if each}
+    return frontend.prepare({"prompt_token_ids": request.prompt, "multi_modal_data": given}, params)
+
+
+def _image_len(frontend: Frontend, request: Request, prepared: PreparedRequest) -> int:
+    """How much shorter the prompt would be without its images, and the marks around them."""
+    if not request.files:
+        return 0
+    text = request.prompt
+    if isinstance(text, str):
+        text = frontend.prepare_chat(request.messages([]), None).prompt_token_ids
+    return len(prepared.prompt_token_ids) - len(text)
+
+
 def _keep_busy(
     frontend: Frontend,
-    requests: list[PreparedRequest],
+    requests: Sequence[Request],
+    prepared: Sequence[PreparedRequest],
     concurrency: int,
     streaming: bool,
     title: str,
 ) -> list[RequestOutput]:
     """A closed loop. The engine's own thread replaces each request that ends, with no hand-over."""
-    waiting = deque(requests[concurrency:])
-    submitted: SimpleQueue[RequestHandle | Exception] = SimpleQueue()
+    waiting = deque(range(concurrency, len(requests)))
+    submitted: SimpleQueue[tuple[int, RequestHandle] | Exception] = SimpleQueue()
 
-    def submit(batch: list[PreparedRequest]) -> None:
+    def submit(indices: Sequence[int]) -> None:
         try:
-            for handle in frontend.submit(batch, streaming=streaming, on_finish=submit_next):
-                submitted.put(handle)
+            batch = [prepared[index] for index in indices]
+            handles = frontend.submit(batch, streaming=streaming, on_finish=submit_next)
+            for pair in zip(indices, handles, strict=True):
+                submitted.put(pair)
         except Exception as error:  # raised below, in the caller's thread
             submitted.put(error)
 
     def submit_next(_: RequestHandle) -> None:
-        if waiting:
+        with suppress(IndexError):  # a request whose image is broken ends in another thread
             submit([waiting.popleft()])
 
-    outputs = []
+    outputs = {}
     with tqdm(total=len(requests), desc=title, unit="req", leave=False, disable=None) as progress:
-        submit(requests[:concurrency])
+        submit(range(len(requests))[:concurrency])
         for _ in requests:
-            handle = submitted.get()
-            if isinstance(handle, Exception):
-                raise handle
-            outputs.append(handle.result())
+            if isinstance(pair := submitted.get(), Exception):
+                raise pair
+            index, handle = pair
+            try:
+                outputs[index] = handle.result()
+            except RequestError as error:  # an image that is broken beyond its header
+                waiting.clear()
+                raise RequestError(f"{requests[index].origin}: {error}") from None
             progress.update()
-    return outputs
+    return [outputs[index] for index in range(len(requests))]
 
 
-def _measurement(output: RequestOutput) -> Measurement:
+def _measurement(output: RequestOutput, image_len: int) -> Measurement:
     metrics = output.metrics
     assert metrics.first_token_time is not None and metrics.finished_time is not None
     return Measurement(
@@ -124,4 +185,5 @@ def _measurement(output: RequestOutput) -> Measurement:
         submitted=metrics.arrival_time,
         first_token=metrics.first_token_time,
         finished=metrics.finished_time,
+        image_len=image_len,
     )

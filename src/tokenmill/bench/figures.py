@@ -14,12 +14,13 @@ PERCENTILES = (50, 90, 95, 99)
 class Measurement:
     """One finished request. Times are seconds on one clock."""
 
-    input_len: int
+    input_len: int  # with the images
     output_len: int
     cached_len: int  # prompt tokens taken from the prefix cache
     submitted: float
     first_token: float
     finished: float
+    image_len: int = 0  # the tokens that images and videos add to the text
 
     @property
     def latency(self) -> float:
@@ -44,7 +45,18 @@ def request_info(requests: Sequence[Measurement]) -> dict[str, Any]:
         "num_requests": len(requests),
         "avg_num_concurrent_requests": sum(r.latency for r in requests) / elapsed(requests),
         "avg_input_length": fmean(r.input_len for r in requests),
+        **_input_shares(requests),
         "avg_output_length": fmean(r.output_len for r in requests),
+    }
+
+
+def _input_shares(requests: Sequence[Measurement]) -> dict[str, float]:
+    """Nothing if there is only text."""
+    if not any(r.image_len for r in requests):
+        return {}
+    return {
+        "avg_text_length": fmean(r.input_len - r.image_len for r in requests),
+        "avg_image_length": fmean(r.image_len for r in requests),
     }
 
 

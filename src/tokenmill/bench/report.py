@@ -119,6 +119,8 @@ def _limit(info: EngineInfo, run: Run, ceilings: Ceilings | None) -> dict[str, A
         "floor_ms": 1e3 * floor.seconds,
         "share": floor.seconds / elapsed,
     }
+    if any(request.image_len for request in run.measurements):
+        limit["leaves_out"] = "the vision tower, and decoding and resizing images"
     if info.cost.idle_expert_bytes and slots > 1:
         even = floor_of(cost=info.cost.with_even_routing(slots))
         limit["share_with_even_routing"] = even.seconds / elapsed

@@ -1,29 +1,31 @@
-"""Write a report to a file, having made sure before the run that it can be written."""
+"""Write a command's results to files, having made sure before the work that it can."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+from tokenmill.config.saving import check_replaceable, replace_file
 from tokenmill.errors import FileError
 
 
 def check_destination(path: Path, inputs: Iterable[Path]) -> None:
-    """Leaves the file as it was, so that a run that fails does not destroy an earlier report."""
-    try:
-        existed = path.exists()
-        for source in inputs:
-            if existed and source.exists() and path.samefile(source):
-                raise FileError(f"the report would overwrite {source}; give it another name")
-        path.open("a").close()
-        if not existed:
-            path.resolve().unlink()
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror}") from None
+    check_replaceable(path)
+    for source in inputs:
+        if path.exists() and source.exists() and path.samefile(source):
+            raise FileError(f"writing {path} would overwrite {source}; give another name")
+
+
+def check_destinations(by_flag: Mapping[str, Path | None], inputs: list[Path]) -> None:
+    given = {flag: path for flag, path in by_flag.items() if path}
+    for path in given.values():
+        check_destination(path, inputs)
+    for one, other in combinations(given, 2):
+        if os.path.realpath(given[one]) == os.path.realpath(given[other]):
+            raise FileError(f"{one} and {other} both name {given[other]}")
 
 
 def save_report(path: Path, report: Mapping[str, Any]) -> None:
-    try:
-        path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror}") from None
+    replace_file(path, (json.dumps(report, indent=2) + "\n").encode())

@@ -21,6 +21,8 @@ REQUEST_LABELS = {
     "num_requests": "Number of requests",
     "avg_num_concurrent_requests": "Number of concurrent requests",
     "avg_input_length": "Average Input Length (tokens)",
+    "avg_text_length": "  of which text",
+    "avg_image_length": "  of which images",
     "avg_output_length": "Average Output Length (tokens)",
 }
 DISTRIBUTIONS = {
@@ -107,10 +109,12 @@ def _limit_lines(limit: Mapping[str, Any]) -> Iterator[str]:
     yield line("Share of the limit", f"{limit['share']:.1%}")
     if even := limit.get("share_with_even_routing"):
         yield line("The same, with even routing", f"{even:.1%}")
+    if left_out := limit.get("leaves_out"):
+        yield line("The floor leaves out", left_out)
 
 
 def labelled(figures: Mapping[str, Any], labels: Mapping[str, str]) -> list[str]:
-    return [line(label, figures[key]) for key, label in labels.items()]
+    return [line(label, figures[key]) for key, label in labels.items() if key in figures]
 
 
 def line(label: str, value: object) -> str:

@@ -1,15 +1,15 @@
 """`tokenmill balance`: plan where experts go, from their recorded load."""
 
-import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tokenmill.bench.serve.plot import check_plot
+from tokenmill.bench.saving import check_destinations
+from tokenmill.bench.serve.plot import check_plot, save_plot
 from tokenmill.cli.terminal import show
-from tokenmill.config.saving import check_replaceable, replace_file
+from tokenmill.config.saving import replace_file
 from tokenmill.errors import FileError
 
 _MOST_RANKS = 1024
@@ -70,9 +70,9 @@ def balance(
     )
     with ExitStack() as files:  # one output that fails must not cost the others
         if plot:
-            from tokenmill.tools.balance.plot import save_plot  # imports matplotlib
+            from tokenmill.tools.balance.plot import draw  # imports matplotlib
 
-            files.callback(save_plot, plot, plan, record)
+            files.callback(lambda: save_plot(plot, draw(plan, record)))
         if output:
             files.callback(replace_file, output, plan.as_yaml().encode())
         show(format_report(plan, record))
@@ -81,14 +81,8 @@ def balance(
 def _check_outputs(
     output: Path | None, plot: Path | None, inputs: list[Path], *, overwrite: bool
 ) -> None:
-    outputs = [path for path in (output, plot) if path]
-    for path in outputs:
-        check_replaceable(path)
-        if path.exists() and any(map(path.samefile, inputs)):
-            raise FileError(f"writing {path} would destroy a recorded load; give another name")
-    if len(set(map(os.path.realpath, outputs))) < len(outputs):
-        raise FileError(f"--output and --plot both name {plot}")
+    check_destinations({"--output": output, "--plot": plot}, inputs)
     if output and not overwrite and output.is_file() and output.stat().st_size:
         raise FileError(f"{output} is not empty; add --overwrite to replace it")
     if plot:
-        check_plot(plot, inputs)
+        check_plot(plot)

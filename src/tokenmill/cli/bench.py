@@ -32,7 +32,10 @@ def _add_command(
         *,
         input_len: flags.InputLen = None,
         output_len: flags.OutputLen = None,
+        image_size: flags.ImageSize = None,
+        images_per_request: flags.ImagesPerRequest = None,
         dataset: flags.Dataset = None,
+        modality: flags.ModalityFlag = None,
         num_requests: Annotated[
             int,
             flags.workload_flag(
@@ -61,12 +64,16 @@ def _add_command(
             dataset,
             input_len,
             output_len,
+            image_size=image_size,
+            images_per_request=images_per_request,
+            modality=modality,
             num_requests=num_requests,
             default_count=default_count,
             seed=settings.get("seed") or 0,
         )
         if report_json:
-            check_destination(report_json, filter(None, [dataset, *_settings_files(context)]))
+            inputs = flags.files_read(dataset, workload) + _settings_files(context)
+            check_destination(report_json, inputs)
 
         from tokenmill.bench.benchmark import run_benchmark  # imports torch
 

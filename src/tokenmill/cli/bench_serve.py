@@ -9,15 +9,15 @@ from typing import Annotated, Any
 import typer
 
 from tokenmill.bench.driver import bench_sampling
-from tokenmill.bench.saving import check_destination, save_report
-from tokenmill.bench.serve.plot import check_plot, save_plot
+from tokenmill.bench.saving import check_destinations, save_report
+from tokenmill.bench.serve.plot import check_plot, draw, save_plot
 from tokenmill.bench.serve.target import Target
 from tokenmill.bench.serve.text import format_report
-from tokenmill.bench.workload import FEWEST_SERVED, SERVED_PER_SLOT, UNLIMITED_SERVED
+from tokenmill.bench.workload import FEWEST_SERVED, SERVED_PER_SLOT, UNLIMITED_SERVED, has_images
 from tokenmill.cli import bench_flags as flags
 from tokenmill.cli.terminal import show
 from tokenmill.config.declare import brief
-from tokenmill.errors import FileError, SettingsError
+from tokenmill.errors import SettingsError
 
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 
@@ -50,7 +50,8 @@ def serve(
     host: Annotated[str | None, _server_flag("Instead of --base-url.")] = None,
     port: Annotated[int | None, _server_flag("Instead of --base-url.", min=1, max=65535)] = None,
     endpoint: Annotated[
-        str | None, _server_flag("completions (the default), chat, or the path of either.")
+        str | None,
+        _server_flag("completions, chat, or the path of either. Default: chat only for images."),
     ] = None,
     api_key: Annotated[
         str | None, _server_flag("Sent as a bearer token.", envvar="OPENAI_API_KEY", metavar="KEY")
@@ -58,7 +59,10 @@ def serve(
     timeout: Annotated[float, _server_flag("Seconds after which a request has failed.")] = 600,
     input_len: flags.InputLen = None,
     output_len: flags.OutputLen = None,
+    image_size: flags.ImageSize = None,
+    images_per_request: flags.ImagesPerRequest = None,
     dataset: flags.Dataset = None,
+    modality: flags.ModalityFlag = None,
     num_requests: Annotated[
         int,
         flags.workload_flag(
@@ -112,14 +116,27 @@ def serve(
         raise SettingsError(f"--request-rate must be above 0, not {request_rate:g}")
     if not 0 < timeout < math.inf:
         raise SettingsError(f"--timeout must be a number of seconds above 0, not {timeout:g}")
-    endpoint = endpoint or ("chat" if backend is Backend.OPENAI_CHAT else "completions")
-    target = Target.parse(_choose_url(base_url, host, port), endpoint, api_key)
     concurrencies = _read_concurrencies(concurrency)
     sampling = _sampling_fields(temperature, top_p, top_k, ignore_eos)
     workload = flags.read_workload(
-        dataset, input_len, output_len, num_requests=num_requests, seed=seed
+        dataset,
+        input_len,
+        output_len,
+        image_size=image_size,
+        images_per_request=images_per_request,
+        modality=modality,
+        num_requests=num_requests,
+        seed=seed,
     )
-    _check_outputs(report_json, plot, inputs=[dataset] if dataset else [])
+    wants_chat = backend is Backend.OPENAI_CHAT or has_images(workload)
+    endpoint = endpoint or ("chat" if wants_chat else "completions")
+    target = Target.parse(_choose_url(base_url, host, port), endpoint, api_key)
+    if has_images(workload) and not target.is_chat:
+        raise SettingsError("images can only go to the chat endpoint: leave out --endpoint")
+    if plot:
+        check_plot(plot)
+    outputs = {"--report-json": report_json, "--plot": plot}
+    check_destinations(outputs, flags.files_read(dataset, workload))
 
     from tokenmill.bench.serve.benchmark import Plan, run_benchmark  # imports aiohttp
     from tokenmill.bench.serve.client import run_client
@@ -175,19 +192,10 @@ def _sampling_fields(
     return standard | {name: value for name, value in extensions.items() if value}
 
 
-def _check_outputs(report_json: Path | None, plot: Path | None, inputs: list[Path]) -> None:
-    if report_json:
-        check_destination(report_json, inputs)
-    if plot:
-        check_plot(plot, inputs)
-    if report_json and plot and report_json.resolve() == plot.resolve():
-        raise FileError(f"--report-json and --plot both name {plot}")
-
-
 def _deliver(report: dict[str, Any], report_json: Path | None, plot: Path | None) -> None:
     with ExitStack() as files:  # one output that fails must not cost the others
         if plot:
-            files.callback(save_plot, plot, report)
+            files.callback(lambda: save_plot(plot, draw(report)))
         if report_json:
             files.callback(save_report, report_json, report)
         show(format_report(report) + "\n")

@@ -14,7 +14,13 @@ from tokenmill.bench.serve.load import Load, run_load
 from tokenmill.bench.serve.prompts import dataset_prompts, random_prompts
 from tokenmill.bench.serve.report import describe_run
 from tokenmill.bench.serve.target import Target
-from tokenmill.bench.workload import RandomWorkload, Request, served_requests
+from tokenmill.bench.workload import (
+    RandomWorkload,
+    Request,
+    has_images,
+    served_requests,
+    with_other_images,
+)
 from tokenmill.errors import SettingsError
 
 logger = logging.getLogger(__name__)
@@ -40,6 +46,11 @@ async def run_benchmark(plan: Plan, report: dict[str, Any]) -> None:
         vocab_size = await probe.choose_vocab_size(client, fields, candidates)
         salted = await probe.takes_cache_salt(client, fields, vocab_size)
         *timed, warmup = _prompts(plan, vocab_size)
+        image_len = 0  # a dataset's images differ in size, and a reply gives only the total
+        if isinstance(plan.workload, RandomWorkload) and plan.workload.images:
+            image_len = await probe.count_image_tokens(client, fields, timed[0][0])
+        elif has_images(plan.workload) and len(timed) > 1:
+            logger.warning("every run has the same images, which a server may cache once encoded")
         report["server"] = {
             "url": plan.target.url,
             **fields,
@@ -53,12 +64,14 @@ async def run_benchmark(plan: Plan, report: dict[str, Any]) -> None:
 
         if warmup:
             load = Load(plan.loads[0].concurrency)
-            run = await run_load(client, warmup, own_fields(), load, "Warming up")
+            run = await run_load(
+                client, with_other_images(warmup), own_fields(), load, "Warming up"
+            )
             if run.failures:
                 logger.warning("a warm-up request failed: %s", run.failures[0])
         for load, requests in zip(plan.loads, timed, strict=True):
             run = await run_load(client, requests, own_fields(), load)
-            report.setdefault("runs", []).append(describe_run(run))
+            report.setdefault("runs", []).append(describe_run(run, image_len))
 
 
 def _vocab_sizes_to_try(plan: Plan) -> tuple[int | None, ...]:
@@ -84,4 +97,8 @@ def _describe_prompts(plan: Plan, vocab_size: int | None) -> str:
     if not isinstance(plan.workload, RandomWorkload):
         return "dataset"
     kind = f"ids below {vocab_size}" if vocab_size else "words"
+    if images := plan.workload.images:
+        width, height = images.size
+        kind += f" and {images.count} {'frame' if images.as_video else 'image'}"
+        kind += f"{'s' * (images.count > 1)} of {width}x{height}"
     return f"random {kind}, seed {plan.workload.seed}"

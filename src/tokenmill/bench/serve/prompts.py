@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from tokenmill.bench.workload import RandomWorkload, Request, random_requests
+from tokenmill.bench.workload import RandomWorkload, Request
 
 # Common enough to be one token each in the usual vocabularies.
 _WORDS = """
@@ -29,8 +29,7 @@ def random_prompts(
     workload: RandomWorkload, counts: Sequence[int], vocab_size: int | None
 ) -> Iterator[list[Request]]:
     """So many requests for each run. With no `vocab_size` they are text, a word for each token."""
-    lengths = sum(counts) * [(workload.input_len, workload.output_len)]
-    drawn = iter(random_requests(lengths, vocab_size or len(_WORDS), workload.seed))
+    drawn = iter(workload.draw(sum(counts), vocab_size or len(_WORDS)))
     for count in counts:
         yield [request if vocab_size else _in_words(request) for request in islice(drawn, count)]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -15,8 +16,8 @@ from tokenmill.bench.serve.stream import Failure, Reply
 SATURATED_CPU = 0.8  # as a mean over a run; the busy moments are then at the limit
 
 
-def describe_run(run: LoadRun) -> dict[str, Any]:
-    """Without figures if every request failed."""
+def describe_run(run: LoadRun, image_len: int = 0) -> dict[str, Any]:
+    """Without figures if every request failed. Each prompt has `image_len` tokens of images."""
     load = run.load
     return {
         "load": {
@@ -28,7 +29,7 @@ def describe_run(run: LoadRun) -> dict[str, Any]:
         },
         "failures": _count_by_cause(run.failures),
         "warnings": list(_warnings(run)),
-        **(_figures(run.replies) if run.replies else {}),
+        **(_figures(run.replies, image_len) if run.replies else {}),
     }
 
 
@@ -36,8 +37,8 @@ def chunk_gaps_ms(replies: Sequence[Reply]) -> list[float]:
     return [1e3 * (end - start) for reply in replies for start, end in pairwise(reply.chunk_times)]
 
 
-def _figures(replies: Sequence[Reply]) -> dict[str, Any]:
-    requests = [reply.measurement for reply in replies]
+def _figures(replies: Sequence[Reply], image_len: int) -> dict[str, Any]:
+    requests = [replace(reply.measurement, image_len=image_len) for reply in replies]
     performance = figures.performance(requests, num_devices=1)
     del performance["output_throughput_per_gpu_tok_s"]  # a server does not say how many it has
     hit_rate = None

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import json
+import mimetypes
+from base64 import b64encode
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from tokenmill.bench.photos import ImageFile
 from tokenmill.bench.workload import Request
 from tokenmill.config.declare import brief
+from tokenmill.config.files import read_bytes
 from tokenmill.errors import SettingsError
 
 ENDPOINTS = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
@@ -45,11 +50,31 @@ class Target:
     def body(self, request: Request, fields: Mapping[str, Any]) -> bytes:
         prompt: dict[str, Any] = {"prompt": request.prompt}
         if self.is_chat:
-            prompt = {"messages": [{"role": "user", "content": request.prompt}]}
+            prompt = {"messages": request.messages(_visual_parts(request))}
         streamed = {"stream": True, "stream_options": {"include_usage": True}}
         return json.dumps(
             {**fields, **prompt, "max_tokens": request.output_len, **streamed}
         ).encode()
+
+
+def _visual_parts(request: Request) -> list[dict[str, Any]]:
+    """OpenAI's parts for images, and vLLM's for videos."""
+    urls = [("image_url", _image_url(image)) for image in request.images]
+    for frames in request.videos:
+        if any(isinstance(frame, str) for frame in frames):
+            raise SettingsError(f"{request.origin}: to go to a server, frames must be files")
+        encoded = ",".join(_image_url(frame).partition(",")[2] for frame in frames)
+        urls.append(("video_url", f"data:video/jpeg;base64,{encoded}"))
+    return [{"type": kind, kind: {"url": url}} for kind, url in urls]
+
+
+def _image_url(file: ImageFile) -> str:
+    if isinstance(file, str):
+        return file
+    kind = None
+    if isinstance(file, Path):
+        kind, file = mimetypes.guess_type(file)[0], read_bytes(file)
+    return f"data:{kind or 'image/jpeg'};base64,{b64encode(file).decode()}"
 
 
 def _root_of(base_url: str) -> str:

@@ -60,14 +60,13 @@ def _run_sections(run: Run, about: list[str]) -> dict[str, list[str]]:
     if "performance" not in run:
         return {"Server": about, "Load": load}
     figures = run["performance"] | run["streaming_metrics"]
-    labels = {key: label for key, label in PERFORMANCE_LABELS.items() if key in figures}
     hit_rate = line("Prefix cache hit rate", _cell(run, *_COLUMNS["Cached"]))
     return {
         **distribution_sections(figures, _DISTRIBUTIONS),
         "Server": about,
         "Load": load,
         "Requests": [*labelled(run["request_info"], REQUEST_LABELS), hit_rate],
-        "Performance": labelled(figures, labels),
+        "Performance": labelled(figures, PERFORMANCE_LABELS),
     }
 
 

@@ -3,9 +3,6 @@
 Layers are drawn apart, as each waits for its own busiest rank: their sum would look even.
 """
 
-import io
-from pathlib import Path
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import TwoSlopeNorm
@@ -14,16 +11,9 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from tokenmill.balance.placement import Floats, imbalance
 from tokenmill.balance.records import LoadRecord
-from tokenmill.config.saving import replace_file
 from tokenmill.tools.balance.plan import Plan
 
 _COLOURS = {"Before": "tab:orange", "After": "tab:blue"}
-
-
-def save_plot(path: Path, plan: Plan, record: LoadRecord) -> None:
-    image = io.BytesIO()
-    draw(plan, record).savefig(image, format=path.suffix[1:].lower(), dpi=150)
-    replace_file(path, image.getvalue())
 
 
 def draw(plan: Plan, record: LoadRecord) -> Figure:
