@@ -9,6 +9,7 @@ from tokenmill.config.settings import resolve_settings
 from tokenmill.engine.batch import run_batch
 from tokenmill.engine.handle import RequestHandle
 from tokenmill.engine.prompts import Prompt, as_prompt_list
+from tokenmill.engine.visuals.attachments import frames_of
 from tokenmill.errors import ModelError, RequestError
 from tokenmill.outputs import RequestOutput
 from tokenmill.runner.timing import PhaseTimer
@@ -47,7 +48,8 @@ class LLM:
         """Completes one prompt or many, and returns a result for each, in order.
 
         A prompt is a string, a list of token ids, or a mapping with `prompt` or
-        `prompt_token_ids`. If any is invalid, none is run.
+        `prompt_token_ids`, and perhaps `multi_modal_data` and `mm_processor_kwargs`. If any is
+        invalid, none is run.
         """
         batch = as_prompt_list(prompts)
         requests = self._frontend.preparer.prepare(batch, _one_each(sampling_params, len(batch)))
@@ -64,6 +66,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation or a list of them, through the chat template."""
         conversations = _as_conversation_list(messages)
@@ -75,6 +78,7 @@ class LLM:
             continue_final_message=continue_final_message,
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
         return run_batch(self._frontend, requests, show_progress=use_tqdm)
 
@@ -85,8 +89,10 @@ class LLM:
         *,
         streaming: bool = False,
     ) -> RequestHandle:
-        """Starts one request and returns at once. Keep this LLM until the request ends."""
+        """Starts one request, waiting only to fetch URLs. Keep this LLM until the request ends."""
         request = self._frontend.prepare(prompt, sampling_params)
+        for frame in frames_of(request.sketch.attachments if request.sketch else ()):
+            frame.detach()
         return self._frontend.submit([request], streaming=streaming)[0]
 
     @property

@@ -2,11 +2,17 @@
 
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
+from tokenmill.config.declare import brief
 from tokenmill.config.sampling import SamplingParams
+from tokenmill.config.settings import Settings
+from tokenmill.engine.visuals.attachments import frames_of
+from tokenmill.engine.visuals.frames import Opener
+from tokenmill.engine.visuals.sketch import Bound, Draft, Sketch, Sketcher
 from tokenmill.errors import RequestError
 from tokenmill.text.chat import Message, render_chat
 from tokenmill.text.constraint import Constraint
@@ -15,6 +21,7 @@ from tokenmill.text.tokenizer import Tokenizer, check_unicode
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
+_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
 # Text up to this many characters is always tokenized whole, so errors give its exact length.
 _ALWAYS_COUNTED = 200_000
 # Cutting a text in the middle of a word adds far fewer tokens than this.
@@ -31,6 +38,7 @@ class PreparedRequest:
     priority: int = 0  # lower goes first
     cache_salt: bytes = b""  # requests share cached pages only if theirs are equal
     shown_tokens: frozenset[int] = frozenset()  # special tokens that the text must keep
+    sketch: Sketch | None = None  # images that are open, and are decoded on each submission
 
 
 class _Checked(NamedTuple):
@@ -49,7 +57,10 @@ class Preparer:
         vocab_size: int,
         max_model_len: int,
         sampling_defaults: Mapping[str, float],
+        sketcher: Sketcher | None = None,
     ) -> None:
+        self.sketcher = sketcher or Sketcher(None, tokenizer, Settings())
+        self.recipe = self.sketcher.recipe
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._vocab_size = vocab_size
@@ -61,40 +72,86 @@ class Preparer:
 
     def prepare(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[Prompt | Draft],
         params: Sequence[SamplingParams | None],
         *,
         add_special_tokens: bool = True,
     ) -> list[PreparedRequest]:
-        parsed: list[tuple[str | None, list[int] | None, _Checked]] = []
+        """Nothing is fetched until every prompt has passed the checks that need no image."""
+        parsed: list[tuple[Draft, _Checked]] = []
         for index, (prompt, given) in enumerate(zip(prompts, params, strict=True)):
             with _naming("prompt", index, len(prompts)):
                 checked = self._check(given)
-                text, ids = _parse(prompt)
-                if text is not None and ids is None:
-                    self._screen(text, checked.params)
-                parsed.append((text, ids, checked))
+                draft = prompt if isinstance(prompt, Draft) else self._parse(prompt)
+                if draft.token_ids is None:
+                    self._screen(draft, checked.params)
+                parsed.append((draft, checked))
 
-        texts = [text for text, ids, _ in parsed if text is not None and ids is None]
+        texts = [draft.text or "" for draft, _ in parsed if draft.token_ids is None]
         encoded = iter(self._encode(texts, add_special_tokens))
         requests = []
-        for index, (text, ids, checked) in enumerate(parsed):
+        illustrated: dict[int, Bound] = {}
+        for index, (draft, checked) in enumerate(parsed):
             with _naming("prompt", index, len(prompts)):
-                requests.append(self._fit(text, next(encoded) if ids is None else ids, checked))
+                ids = next(encoded) if draft.token_ids is None else draft.token_ids
+                if draft.attachments:
+                    illustrated[index] = self.sketcher.bind(draft, ids)
+                    ids = illustrated[index].token_ids
+                requests.append(self._fit(draft.text, ids, checked))
+        if illustrated:
+            self._illustrate(requests, illustrated)
         return requests
 
     def prepare_chats(
         self,
         conversations: Sequence[Sequence[Message]],
         params: Sequence[SamplingParams | None],
+        *,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **template_options: Any,
     ) -> list[PreparedRequest]:
-        hf_tokenizer = self._need_tokenizer("chat").hf
-        texts = []
+        render = partial(render_chat, self._need_tokenizer("chat").hf, **template_options)
+        drafts = []
         for index, messages in enumerate(conversations):
             with _naming("conversation", index, len(conversations)):
-                texts.append(render_chat(hf_tokenizer, messages, **template_options))
-        return self.prepare(texts, params, add_special_tokens=False)  # the template wrote them
+                drafts.append(self.sketcher.read_chat(messages, mm_processor_kwargs, render))
+        return self.prepare(drafts, params, add_special_tokens=False)  # the template wrote them
+
+    def _parse(self, prompt: object) -> Draft:
+        if isinstance(prompt, str):
+            return Draft(prompt)
+        if not isinstance(prompt, Mapping):
+            return Draft(None, _token_ids(prompt))
+        if unknown := [key for key in prompt if key not in _KEYS]:
+            keys = ", ".join(map(repr, _KEYS))
+            raise RequestError(f"a prompt's keys are {keys}, not {brief(unknown[0])}")
+        text, ids, data, options = map(prompt.get, _KEYS)
+        if text is None and ids is None:
+            raise RequestError("a prompt given as a mapping needs 'prompt' or 'prompt_token_ids'")
+        if not isinstance(text, str | None):
+            raise RequestError(f"'prompt' must be a string, not {type(text).__name__}")
+        ids = None if ids is None else _token_ids(ids)
+        return Draft(text, ids, self.sketcher.read_data(data, options))
+
+    def _illustrate(self, requests: list[PreparedRequest], illustrated: dict[int, Bound]) -> None:
+        """Opens the images of the requests with these indices, and makes room for them."""
+        limit = f"it and the answer must fit in {self.max_model_len} (max_model_len)"
+        with closing(Opener(self.sketcher.rules)) as opener:
+            for bound in illustrated.values():
+                opener.start_fetching(frames_of(bound.attachments.values()))
+            for index, bound in illustrated.items():
+                request = requests[index]
+                with _naming("prompt", index, len(requests)):
+                    opener.open(frames_of(bound.attachments.values()))
+                    sketch = self.sketcher.sketch(
+                        bound,
+                        most_tokens=self.max_model_len - 1,
+                        limit=limit,
+                        keep=request.params.truncate_prompt_tokens,
+                    )
+                    checked = _Checked(request.params, request.constraint)
+                    request = self._fit(request.prompt, sketch.assembly.token_ids, checked)
+                requests[index] = replace(request, sketch=sketch)
 
     def _check(self, given: object) -> _Checked:
         last = self._last_params  # thousands of prompts usually share one object
@@ -131,10 +188,10 @@ class Preparer:
         )
         return [tuple(ids) for ids in encoded if ids and max(ids) < self._sampled_ids]
 
-    def _screen(self, text: str, params: SamplingParams) -> None:
+    def _screen(self, draft: Draft, params: SamplingParams) -> None:
         """Refuses a huge text from its beginning alone: tokenizing takes a second per megabyte."""
-        tokenizer = self._need_tokenizer("a text prompt")
-        if not text:
+        tokenizer, text = self._need_tokenizer("a text prompt"), draft.text or ""
+        if not (text or draft.attachments):
             raise RequestError("the prompt is empty")
         check_unicode(text)
         if params.truncate_prompt_tokens is not None:
@@ -183,24 +240,6 @@ def as_prompt_list(prompts: Any) -> list[Prompt]:
         return [prompts]
     items = list(prompts)
     return [items] if items and isinstance(items[0], numbers.Number) else items
-
-
-def _parse(prompt: object) -> tuple[str | None, list[int] | None]:
-    """The prompt's text and its ids, of which at least one is given."""
-    if isinstance(prompt, str):
-        return prompt, None
-    if not isinstance(prompt, Mapping):
-        return None, _token_ids(prompt)
-    if unknown := [key for key in prompt if key not in ("prompt", "prompt_token_ids")]:
-        raise RequestError(
-            f"a prompt's keys are 'prompt' and 'prompt_token_ids', not {unknown[0]!r}"
-        )
-    text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
-    if text is None and ids is None:
-        raise RequestError("a prompt given as a mapping needs 'prompt' or 'prompt_token_ids'")
-    if not isinstance(text, str | None):
-        raise RequestError(f"'prompt' must be a string, not {type(text).__name__}")
-    return text, None if ids is None else _token_ids(ids)
 
 
 def _token_ids(given: Any) -> list[int]:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.logprobs import PromptScores
@@ -27,7 +28,8 @@ class Request:
     def __init__(
         self, prepared: PreparedRequest, tokenizer: Tokenizer | None, *, streaming: bool
     ) -> None:
-        self.prepared = prepared
+        # A handle may be kept for long, and must not keep the images.
+        self.prepared = replace(prepared, sketch=None) if prepared.sketch else prepared
         self.streaming = streaming
         self.choices = [
             Choice(index, prepared, tokenizer, streaming=streaming)
@@ -45,6 +47,7 @@ class Request:
         self.finished_time: float | None = None
         self.error: TokenmillError | None = None
         self.on_finish: Callable[[], None] | None = None
+        self.on_leaving_line: Callable[[], None] | None = None  # admitted, or ended before that
         self.lock = threading.Lock()
         self._open_choices = len(self.choices)
         self._version = 0
@@ -97,6 +100,10 @@ class Request:
 
     # The writer's side.
 
+    def note_admission(self, when: float) -> None:
+        self.scheduled_time = self.scheduled_time or when
+        self._leave_line()
+
     def record(self, choice: Choice, now: float) -> None:
         """Call under `lock` after changing a choice; `announce` must follow outside it."""
         if choice.finish_reason is not None:
@@ -128,7 +135,13 @@ class Request:
             self._version += 1
         self.announce()
 
+    def _leave_line(self) -> None:
+        on_leaving_line, self.on_leaving_line = self.on_leaving_line, None
+        if on_leaving_line is not None:
+            on_leaving_line()
+
     def _announce_end(self) -> None:
+        self._leave_line()
         if self._ended is not None:
             self._ended.set_result(None)
         on_finish, self.on_finish = self.on_finish, None  # it refers back to this request

@@ -74,6 +74,12 @@ class Router:
             self._close(sequence_id)
             request.announce()
 
+    def refuse(self, request: Request, error: RequestError) -> None:
+        """Ends a request that the engine has not heard of."""
+        for sequence_id in request.sequence_ids:
+            self._close(sequence_id)
+        request.fail(error)
+
     def on_stop(self, error: EngineError) -> None:
         requests = [request for request, _ in self._open.values()]
         self._open.clear()
@@ -113,7 +119,7 @@ class Router:
     def _note_prefills(self, report: StepReport) -> None:
         for sequence_id in report.admitted:
             if request := self._request_of(sequence_id):
-                request.scheduled_time = request.scheduled_time or report.launch_time
+                request.note_admission(report.launch_time)
         for sequence_id, first_position, table in report.prompt_logprobs:
             if (request := self._request_of(sequence_id)) and request.prompt_scores:
                 with request.lock:
@@ -126,10 +132,8 @@ class Router:
         # A constraint's message may quote the request's text.
         reason = error if isinstance(error, OutputError) else "its constraint cannot be met"
         logger.error("request %s failed: %s", request.id, reason, exc_info=error.__cause__)
-        for sequence_id in request.sequence_ids:
-            self._close(sequence_id)
         self._unwanted += request.sequence_ids
-        request.fail(error)
+        self.refuse(request, error)
 
     def _close(self, sequence_id: int) -> None:
         self._open.pop(sequence_id, None)

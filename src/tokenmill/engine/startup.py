@@ -16,6 +16,7 @@ from tokenmill.engine.frontend import Frontend
 from tokenmill.engine.sequencer import Sequencer
 from tokenmill.engine.traits import ModelTraits
 from tokenmill.errors import ModelError, RequestError, SettingsError
+from tokenmill.media.recipes import load_recipe, pack_recipe
 from tokenmill.models.factory import NativeFactory
 from tokenmill.runner.device import check_machine
 from tokenmill.runner.timing import PhaseTimer
@@ -39,6 +40,7 @@ class Startup:
         self._check_model(settings)
         generation = load_generation_config(folder, config)
         sampling_defaults = _sampling_defaults(generation, settings)
+        recipe = load_recipe(folder, config, settings)
         timer.mark("config")
 
         self.tokenizer = None
@@ -53,6 +55,7 @@ class Startup:
             vocab_size=vocab_size,
             eos_ids=_eos_ids(generation, self.tokenizer, vocab_size),
             sampling_defaults=sampling_defaults,
+            packed_recipe=pack_recipe(recipe) if recipe else None,
         )
         self.grammars = self.traits.grammars(self.tokenizer)
         timer.mark("tokenizer")
@@ -101,7 +104,7 @@ def start(model: str, settings: Settings, timer: PhaseTimer) -> Frontend:
     frontend = Frontend(
         engine,
         tokenizer,
-        traits.preparer(tokenizer, startup.grammars, engine.info.max_model_len),
+        traits.preparer(tokenizer, startup.grammars, settings, engine.info.max_model_len),
         Sequencer(traits.eos_ids, settings.seed),
         timer,
     )

@@ -80,13 +80,20 @@ class EngineThread:
             raise EngineError("an LLM cannot be used in a forked process; create it after the fork")
 
     def add(self, specs: Sequence[SequenceSpec]) -> None:
+        with self.accepting:
+            self.check_running()
+            self.add_later(lambda: specs)
+
+    def add_later(self, decide: Callable[[], Iterable[SequenceSpec]]) -> None:
+        """Adds what `decide` returns between two steps. Does nothing once the thread has ended."""
+
         def add_all() -> None:
-            for spec in specs:
+            for spec in decide():
                 self._engine.add(spec)
 
         with self.accepting:
-            self.check_running()
-            self._commands.put(add_all)
+            if self._end is None:
+                self._commands.put(add_all)
 
     def abort(self, sequence_ids: Sequence[int]) -> None:
         def abort_all() -> None:
@@ -156,6 +163,8 @@ class EngineThread:
     def _wind_up(self, end: EngineError) -> None:
         with self.accepting:
             self._end = end
+        while not self._commands.empty():  # they may hold pixels
+            self._commands.get()
         for answer in list(self._calls):
             answer.set_exception(copy(end))
         self._listener.on_stop(end)

@@ -88,7 +88,7 @@ async def _start(
     ready = await engine.ready()
 
     tokenizer = text.optional_tokenizer
-    preparer = traits.preparer(tokenizer, grammars, ready.info.max_model_len)
+    preparer = traits.preparer(tokenizer, grammars, settings, ready.info.max_model_len)
     model = ServedModel(source, server.served_model_name, text, preparer)
     service = Service(
         engine,

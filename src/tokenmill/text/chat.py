@@ -7,7 +7,15 @@ from typing import Any
 
 from tokenmill.errors import RequestError
 from tokenmill.text.chat_template import Abilities, abilities_of
-from tokenmill.text.messages import Conversation, Message, plain_conversation
+from tokenmill.text.messages import (
+    Content,
+    Conversation,
+    Message,
+    as_parts,
+    joined,
+    plain_conversation,
+)
+from tokenmill.text.placeholders import mark, marked_variables, without_marks
 from tokenmill.text.tool_formats import HERMES, ToolFormat, find_tool_format, to_json
 
 __all__ = ["Message", "choose_template", "render_chat"]
@@ -30,8 +38,13 @@ def render_chat(
     documents: Sequence[Mapping[str, Any]] | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     tool_format: ToolFormat | None = None,
+    placeholders: Mapping[str, str] | None = None,
 ) -> str:
-    """Whatever the template would drop of tools, calls and results is written into messages."""
+    """Whatever the template would drop of tools, calls and results is written into messages.
+
+    For a vision model, `placeholders` has the spelling of each modality among the messages' parts.
+    Those that the template writes come out marked, for `placeholders.unmark`.
+    """
     template = choose_template(hf_tokenizer, chat_template, with_tools=bool(tools))
     if template is None:
         raise RequestError(
@@ -43,8 +56,16 @@ def render_chat(
     if chat_template_kwargs:
         _check_variables(hf_tokenizer, chat_template_kwargs)
     tool_format = tool_format or find_tool_format(template) or HERMES
-    conversation = plain_conversation(messages, short_ids=tool_format.short_ids)
     abilities = abilities_of(template)
+    modalities = placeholders if placeholders is not None and abilities.reads_parts else None
+    if placeholders and not modalities:
+        raise RequestError(
+            f"the chat template reads only text, so it would drop the {min(placeholders)}s"
+        )
+    conversation = plain_conversation(
+        messages, short_ids=tool_format.short_ids, modalities=modalities
+    )
+    spellings = list((placeholders or {}).values())
     try:
         if tools and abilities.shows_tools and abilities.needs_whole_tools:
             tools = [_made_whole(tool) for tool in tools]
@@ -52,14 +73,15 @@ def render_chat(
             _adapt(conversation, tools, abilities, tool_format),
             tools=tools or None,  # some templates announce even an empty list
             documents=documents or None,
-            chat_template=template,
+            chat_template=mark(template, spellings),
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             tokenize=False,
-            **(chat_template_kwargs or {}),
+            **{**marked_variables(hf_tokenizer, spellings), **(chat_template_kwargs or {})},
         )
     except Exception as error:  # a template is a program, and can raise anything
-        raise RequestError(f"the chat template failed on this conversation: {error}") from error
+        reason = without_marks(str(error))
+        raise RequestError(f"the chat template failed on this conversation: {reason}") from error
     return text
 
 
@@ -108,7 +130,7 @@ def _adapt(
     if tools and not template.shows_tools:
         _instruct(conversation, _describe(tools, tool_format), template)
     for message in conversation:
-        parts = [{"type": "text", "text": message["content"]}]
+        parts = as_parts(message["content"])
         if message.get("reasoning_content") and template.needs_thinking_parts:
             thinking = {"type": "thinking", "thinking": message.pop("reasoning_content")}
             message["content"] = [thinking, *parts]
@@ -130,7 +152,7 @@ def _adapt_calls(message: dict[str, Any], template: Abilities, tool_format: Tool
     else:
         del message["tool_calls"]
         written = tool_format.write([(each["name"], each["arguments"]) for each in functions])
-        message["content"] = "\n".join(filter(None, [message["content"], written]))
+        message["content"] = joined(message["content"], "\n" if message["content"] else "", written)
 
 
 def _with_results_as_user(conversation: Conversation) -> Conversation:
@@ -139,14 +161,17 @@ def _with_results_as_user(conversation: Conversation) -> Conversation:
     for _, group in itertools.groupby(conversation, lambda each: each["role"] in ("tool", "user")):
         messages = list(group)
         if any(message["role"] == "tool" for message in messages):
-            messages = [{"role": "user", "content": "\n".join(map(_as_said, messages))}]
+            lines = [piece for message in messages for piece in ("\n", _as_said(message))]
+            messages = [{"role": "user", "content": joined(*lines[1:])}]
         adapted += messages
     return adapted
 
 
-def _as_said(message: Message) -> str:
-    text: str = message["content"]
-    return f"<tool_response>\n{text}\n</tool_response>" if message["role"] == "tool" else text
+def _as_said(message: Message) -> Content:
+    content: Content = message["content"]
+    if message["role"] != "tool":
+        return content
+    return joined("<tool_response>\n", content, "\n</tool_response>")
 
 
 def _describe(tools: Sequence[Any], tool_format: ToolFormat) -> str:
@@ -162,8 +187,8 @@ def _describe(tools: Sequence[Any], tool_format: ToolFormat) -> str:
 def _instruct(conversation: Conversation, instructions: str, template: Abilities) -> None:
     first = conversation[0]
     if first["role"] in ("system", "developer"):
-        first["content"] += "\n\n" + instructions
+        first["content"] = joined(first["content"], "\n\n" + instructions)
     elif template.shows_system:
         conversation.insert(0, {"role": "system", "content": instructions})
     else:
-        first["content"] = instructions + "\n\n" + first["content"]
+        first["content"] = joined(instructions + "\n\n", first["content"])

@@ -48,6 +48,12 @@ class Abilities:
         return as_parts and not as_string
 
     @functools.cached_property
+    def reads_parts(self) -> bool:
+        """Other templates fail on a list, or print it as Python does."""
+        shown = self._render([{"role": "user", "content": [{"type": "text", "text": _TEXT}]}])
+        return _TEXT in shown and "'text'" not in shown
+
+    @functools.cached_property
     def needs_thinking_parts(self) -> bool:
         """Mistral's way to pass earlier reasoning."""
         parts = [{"type": "thinking", "thinking": _TEXT}, {"type": "text", "text": "Hi"}]

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tokenmill.errors import RequestError
@@ -11,13 +11,20 @@ from tokenmill.text.tool_formats import SHORT_ID_LENGTH, to_json
 
 Message = Mapping[str, Any]
 Conversation = list[dict[str, Any]]
+Part = dict[str, str]
+Content = str | list[Part]
 
 
-def plain_conversation(messages: Sequence[Message], *, short_ids: bool) -> Conversation:
-    """A copy in which content is a string, arguments are decoded, and each call has an id."""
+def plain_conversation(
+    messages: Sequence[Message], *, short_ids: bool, modalities: Collection[str] | None = None
+) -> Conversation:
+    """A copy in which content is a string, arguments are decoded, and each call has an id.
+
+    With `modalities`, content that is more than one text stays a list, and may have such parts.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("a conversation must be a list of at least one message")
-    conversation = [_plain_message(message, index) for index, message in enumerate(messages)]
+    conversation = [_plain_message(each, index, modalities) for index, each in enumerate(messages)]
     unanswered: deque[str] = deque()
     for index, message in enumerate(conversation):
         if "tool_calls" in message:
@@ -30,7 +37,27 @@ def plain_conversation(messages: Sequence[Message], *, short_ids: bool) -> Conve
     return conversation
 
 
-def _plain_message(given: object, index: int) -> dict[str, Any]:
+def as_parts(content: Content) -> list[Part]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def joined(*pieces: Content) -> Content:
+    """One after the other. Texts that come to meet become one."""
+    parts: list[Part] = []
+    for first, *rest in (as_parts(piece) for piece in pieces if piece):
+        if parts and parts[-1]["type"] == first["type"] == "text":
+            first = {"type": "text", "text": parts.pop()["text"] + first["text"]}
+        parts += [first, *rest]
+    return _simplest(parts)
+
+
+def _simplest(parts: list[Part]) -> Content:
+    if len(parts) > 1 or any(part["type"] != "text" for part in parts):
+        return parts
+    return parts[0]["text"] if parts else ""
+
+
+def _plain_message(given: object, index: int, modalities: Collection[str] | None) -> dict[str, Any]:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise RequestError(f"message {index} must be a mapping with a 'role' and a 'content'")
     # Templates test whether a key is there, so one that says nothing must not be.
@@ -48,31 +75,35 @@ def _plain_message(given: object, index: int) -> dict[str, Any]:
         message.setdefault("content", message.get("refusal", ""))
     if message["role"] == "function":
         message["role"] = "tool"
-    message["content"] = _plain_content(message.get("content"), index)
+    message["content"] = _plain_content(message.get("content"), index, modalities)
     return message
 
 
-def _plain_content(content: object, index: int) -> str:
+def _plain_content(content: object, index: int, modalities: Collection[str] | None) -> Content:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(
             f"the 'content' of message {index} must be a string or a list of text parts"
         )
-    return "\n".join(_text_of(part, index) for part in content)
+    parts = [_plain_part(part, index, modalities) for part in content]
+    return "\n".join(part["text"] for part in parts) if modalities is None else _simplest(parts)
 
 
-def _text_of(part: object, index: int) -> str:
+def _plain_part(part: object, index: int, modalities: Collection[str] | None) -> Part:
     fields = part if isinstance(part, Mapping) else {}
     kind = fields.get("type", "text")
+    if kind in list(modalities or ()):
+        return {"type": kind}
     if kind not in ("text", "refusal"):
+        taken = "text parts" if modalities is None else "text and image_url parts"
         raise RequestError(
-            f"message {index} has a part of type {kind!r:.40}, but this model takes only text parts"
+            f"message {index} has a part of type {kind!r:.40}, but this model takes only {taken}"
         )
     text = fields.get(kind)
     if not isinstance(text, str):
         raise RequestError(f"the text parts of message {index} must each have a {kind!r} string")
-    return text
+    return {"type": "text", "text": text}
 
 
 def _plain_call(call: Any, index: int) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenmill.errors import ModelError, RequestError
 from tokenmill.text.chat import Message, render_chat
+from tokenmill.text.processor_template import read_processor_template
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
@@ -15,6 +16,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path, *, trust_remote_code: bool) -> None:
         self.hf: Any = _load(Path(folder), trust_remote_code)
+        self.hf.chat_template = read_processor_template(Path(folder)) or self.hf.chat_template
         vocabulary = self.hf.get_vocab().values()
         self.size: int = max(vocabulary, default=0) + 1  # len() falls short if ids skip
         self.eos_token_id: int | None = self.hf.eos_token_id

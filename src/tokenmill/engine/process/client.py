@@ -64,10 +64,11 @@ def start(model: str, settings: Settings, timer: PhaseTimer) -> Frontend:
         timer.mark("tokenizer")
         engine.info = engine.wait_for(Ready).info
         timer.mark("ranks")
+        grammars = traits.grammars(tokenizer)
         frontend = Frontend(
             engine,
             tokenizer,
-            traits.preparer(tokenizer, traits.grammars(tokenizer), engine.info.max_model_len),
+            traits.preparer(tokenizer, grammars, settings, engine.info.max_model_len),
             Sequencer(traits.eos_ids, settings.seed),
             timer,
         )

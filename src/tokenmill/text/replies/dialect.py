@@ -77,6 +77,7 @@ class Dialect:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        placeholders: Mapping[str, str] | None = None,
     ) -> str:
         return render_chat(
             self._hf,
@@ -88,6 +89,7 @@ class Dialect:
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
             tool_format=self._format,
+            placeholders=placeholders,
         )
 
     def plan(
