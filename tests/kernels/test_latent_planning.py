@@ -9,7 +9,7 @@ from tokenmill.kernels import launch
 from tokenmill.kernels.latent.shares import ITEM_KEYS, UNSPLIT, AbsorbedPlanner
 from tokenmill.kernels.latent.slices import SLICE_KEYS, ExpansionPlanner
 from tokenmill.kernels.latent.widths import Widths
-from tokenmill.runner.transfer import upload
+from tokenmill.kernels.transfer import upload
 
 H100 = launch.Hardware(capability=90, processors=132, shared_memory=232_448)
 CPU, GPU = torch.device("cpu"), torch.device("cuda")

@@ -9,8 +9,8 @@ from transformers import RepetitionPenaltyLogitsProcessor
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.kernels.launch import forcing_triton
 from tokenmill.kernels.logprobs import top_logprobs
+from tokenmill.kernels.transfer import upload
 from tokenmill.runner.sampler import Sampler
-from tokenmill.runner.transfer import upload
 from tokenmill.scheduler.sequence import Sequence, SequenceSpec
 
 VOCAB = 45

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 from transformers import AutoConfig
 
@@ -20,7 +21,9 @@ from tests.support.kernel_compile import compiling_for
 from tests.support.sass import disassemble, overwritten_operands
 from tokenmill.checkpoint.reader import RandomReader
 from tokenmill.config.settings import Settings
+from tokenmill.kernels.attention.segments import Segments, choose_tiles, segment_attention
 from tokenmill.kernels.bandwidth import BLOCK_SIZE, block_sums
+from tokenmill.kernels.rope import rotate
 from tokenmill.kernels.swiglu import swiglu
 from tokenmill.layers.weights import Weights
 from tokenmill.models.factory import FAMILIES
@@ -127,6 +130,17 @@ VARIANTS = [
 ]
 
 
+def launch_tower_kernels(variants):
+    kinds = [(torch.bfloat16, 80, True)]
+    if variants:
+        kinds = [(torch.bfloat16, 80, False), (torch.float16, 128, True), (torch.float32, 24, True)]
+    for dtype, head_size, long in kinds:
+        qkv = torch.empty(8, 3, 16, head_size, dtype=dtype)
+        rotate(qkv[:, :2].flatten(1, 2), torch.empty(8, head_size))
+        tiles = choose_tiles(head_size, dtype, long=long)
+        segment_attention(qkv, Segments.of(np.array([8]), tiles, qkv.device))
+
+
 def skipped_matmul(x, weight, bias=None):
     return x.new_zeros(len(x), len(weight))
 
@@ -152,6 +166,7 @@ if __name__ == "__main__":
         variants = "variants" in sys.argv
         for engine in VARIANTS if variants else EACH_KERNEL:
             engine.warm_up()
+        launch_tower_kernels(variants)
         launch_experts(variants)
         launch_four_bit_experts(variants)
         launch_latent_variants() if variants else launch_latent_kernels()

@@ -34,17 +34,29 @@ class Answer:
     failure: str | None = None
 
 
-def submit(engine, prompt, max_tokens, *, eos_ids=(), priority=0, constraint=None, **options):
+class Illustrated(list):
+    """Token ids, with the `media` that goes with them."""
+
+    def __init__(self, token_ids, media):
+        super().__init__(token_ids)
+        self.media = media
+
+
+def submit(
+    engine, prompt, max_tokens, *, eos_ids=(), priority=0, constraint=None, salt=b"", **options
+):
     params = SamplingParams(max_tokens=max_tokens, **{"temperature": 0, "logprobs": 0} | options)
     spec = SequenceSpec(
         next(_ids),
-        prompt,
+        list(prompt),
         params.inherit({}),
         max_tokens,
         params.seed or 0,
         frozenset(eos_ids),
         priority=priority,
+        cache_salt=salt,
         constraint=constraint,
+        media=getattr(prompt, "media", None),
     )
     engine.add(spec)
     return spec.id
@@ -115,7 +127,8 @@ def generated_logits(engine, prompts, max_tokens):
 
 def logits_by_position(engine, tokens):
     """[positions, vocabulary], from one request for each prefix of `tokens`."""
-    prefixes = [tokens[: stop + 1] for stop in range(len(tokens))]
+    media = getattr(tokens, "media", None)
+    prefixes = [Illustrated(tokens[: stop + 1], media) for stop in range(len(tokens))]
     return torch.cat(generated_logits(engine, prefixes, 1)[1])
 
 

@@ -10,7 +10,7 @@ from tokenmill.kernels.latent import slices
 from tokenmill.kernels.latent.shares import AbsorbedPlanner
 from tokenmill.kernels.latent.slices import ExpansionPlanner
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
-from tokenmill.runner.transfer import upload
+from tokenmill.kernels.transfer import upload
 
 LATENT_SCALE = 2**-4
 

@@ -184,7 +184,7 @@ class RandomReader(WeightReader):
         elif out.dim() == 1:
             out.fill_(1.0)
         else:
-            out.normal_(0, _spread(module, out.shape[1]), generator=self._generator)
+            out.normal_(0, _spread(module, out[0].numel()), generator=self._generator)
 
     def read_scale(self, name: str, *, count: int = 1) -> float:
         return LARGEST_RANDOM_ACTIVATION / FP8_MAX

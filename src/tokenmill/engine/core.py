@@ -16,6 +16,7 @@ from tokenmill.engine.info import EngineInfo
 from tokenmill.engine.masks import Constrained, Failure, Masks, describe_fault
 from tokenmill.engine.report import StepReport
 from tokenmill.errors import SettingsError
+from tokenmill.media.recipes import load_recipe
 from tokenmill.models.cost import ModelCost, format_name
 from tokenmill.models.factory import NativeFactory
 from tokenmill.models.formats import weight_format
@@ -59,11 +60,12 @@ class Engine:
         self._device = device = check_machine(settings)
         factory = NativeFactory(folder, config, settings)
         dtype = choose_dtype(settings.dtype, config.dtype, device)
-        vocab_size = min(vocab_size or config.vocab_size, config.vocab_size)
+        recipe, all_ids = load_recipe(folder, config, settings), config.get_text_config().vocab_size
+        vocab_size = min(vocab_size or all_ids, all_ids)
         try:
             with self._on_device():
                 started = start_runner(
-                    factory, settings, device, dtype, vocab_size, timer, ranks, announce
+                    factory, recipe, settings, device, dtype, vocab_size, timer, ranks, announce
                 )
         except RuntimeError as error:
             if not is_out_of_memory(error):
@@ -81,6 +83,7 @@ class Engine:
             max_num_seqs=capacity.max_num_seqs,
             max_num_batched_tokens=capacity.max_num_batched_tokens,
             enable_prefix_caching=settings.enable_prefix_caching,
+            feature_room=self._runner.encoder.plan.room if self._runner.encoder else None,
         )
         self._holds_up_others = settings.enable_attention_dp and not self._is_alone
         self._overlap = settings.async_scheduling
@@ -95,7 +98,7 @@ class Engine:
             weight_format=weight_format(self._runner.model),
             kv_cache_format=format_name(layout.widest.dtype),
             max_model_len=capacity.max_model_len,
-            vocab_size=config.vocab_size,
+            vocab_size=all_ids,
             max_num_seqs=capacity.max_num_seqs,
             max_num_batched_tokens=capacity.max_num_batched_tokens,
             kv_cache_tokens=capacity.num_pages * layout.page_size // len(layout.groups),

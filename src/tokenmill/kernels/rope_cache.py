@@ -22,6 +22,7 @@ from tokenmill.kernels.launch import (
 )
 from tokenmill.kernels.norm import rms_norm_reference
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
+from tokenmill.kernels.rope import load_halves, rotated_reference
 
 
 @dataclass(frozen=True)
@@ -64,21 +65,12 @@ def rope_and_cache_reference(
     if norms is not None:
         weight = torch.cat([norms.query.expand(heads[0], -1), norms.key.expand(heads[1], -1)])
         query_key = rms_norm_reference(query_key, weight, norms.eps)
-    cos, sin = rotation[:, None].chunk(2, dim=-1)
-    low, high = query_key.chunk(2, dim=-1)
-    query_key = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-    query, key = query_key.split_with_sizes(heads, dim=1)
+    query, key = rotated_reference(query_key, rotation).split_with_sizes(heads, dim=1)
 
     slots = places.once_per_table(written_slots, kv)
     write_reference(key, slots, kv.keys, kv.key_scale, kv.key_token_scales)
     write_reference(value, slots, kv.values, kv.value_scale, kv.value_token_scales)
     return query.to(qkv.dtype)
-
-
-@kernel()
-def _load_halves(ptrs: Block, mask: Block, HALF: tl.constexpr) -> Block:
-    low = tl.load(ptrs, mask=mask, other=0.0).to(tl.float32)
-    return low, tl.load(ptrs + HALF, mask=mask, other=0.0).to(tl.float32)
 
 
 @kernel()
@@ -93,7 +85,7 @@ def _norm_and_rotate(
 ) -> Block:
     if weight_ptr is not None:
         dims = tl.arange(0, low.shape[1])[None, :]
-        low_weight, high_weight = _load_halves(weight_ptr + dims, dims < HALF, HALF)
+        low_weight, high_weight = load_halves(weight_ptr + dims, dims < HALF, HALF)
         inverse = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / (2 * HALF) + eps)[:, None]
         low, high = low * inverse * low_weight, high * inverse * high_weight
     return low * cos - high * sin, high * cos + low * sin
@@ -161,15 +153,15 @@ def _rope_cache_kernel(
     page = tl.load(page_table_ptr + row * table_stride + position // PAGE_SIZE, mask=row >= 0)
     slots = (page.to(tl.int64) * KV_HEADS + kv_heads) * PAGE_SIZE + position % PAGE_SIZE
     live = (kv_heads < KV_HEADS) & (row >= 0)
-    cos, sin = _load_halves(rotation_ptr + token * (2 * HALF) + dims, dims < HALF, HALF)
+    cos, sin = load_halves(rotation_ptr + token * (2 * HALF) + dims, dims < HALF, HALF)
     await_inputs(CHAINED)
     release_next(CHAINED)
 
     size: tl.constexpr = 2 * HALF
     source = qkv_ptr + token * ((HEADS + 2 * KV_HEADS) * size) + dims
-    q_low, q_high = _load_halves(source + heads * size, is_query, HALF)
-    k_low, k_high = _load_halves(source + (HEADS + kv_heads) * size, is_kv, HALF)
-    v_low, v_high = _load_halves(source + (HEADS + KV_HEADS + kv_heads) * size, is_kv, HALF)
+    q_low, q_high = load_halves(source + heads * size, is_query, HALF)
+    k_low, k_high = load_halves(source + (HEADS + kv_heads) * size, is_kv, HALF)
+    v_low, v_high = load_halves(source + (HEADS + KV_HEADS + kv_heads) * size, is_kv, HALF)
     q_low, q_high = _norm_and_rotate(q_low, q_high, cos, sin, query_norm_ptr, eps, HALF)
     k_low, k_high = _norm_and_rotate(k_low, k_high, cos, sin, key_norm_ptr, eps, HALF)
 

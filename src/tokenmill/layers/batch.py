@@ -19,7 +19,10 @@ class Batch:
     work: AttentionWork | AbsorbedWork
     caches: Sequence[PagedKV]  # by layer
     expansion: Expansion | None = None  # in latent attention: of the last chunks, if they are long
+    shifts: Tensor | None = None  # [3, tokens], from a token's index to its positions on three axes
 
     @property
     def positions(self) -> Tensor:
-        return self.places.positions
+        """For RoPE. The cache and the causal mask go by the index."""
+        index = self.places.positions
+        return index if self.shifts is None else index + self.shifts

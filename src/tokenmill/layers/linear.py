@@ -3,15 +3,20 @@
 from collections.abc import Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenmill.checkpoint.cut import ALL
 from tokenmill.kernels.fp8 import Activation, Fp8Input
+from tokenmill.kernels.launch import uses_triton
 from tokenmill.layers.split import Outputs, feeding, split_inputs, split_outputs
 from tokenmill.layers.weights import Weights
 from tokenmill.parallel.ranks import Ranks
 from tokenmill.quant.formats.base import LinearWeight
+from tokenmill.quant.formats.plain import PlainWeight
 from tokenmill.quant.loading import StoredLinear
+
+_INNER_UNIT = 64
 
 
 class Linear(nn.Module):
@@ -87,6 +92,20 @@ def load_mlp(weights: Weights, hidden: int, inner: int, *, bias: bool) -> tuple[
     parts = dict.fromkeys(("gate_proj", "up_proj"), feeding(down, weights.ranks, inner))
     gate_up = Linear.load(weights, hidden, parts, bias=bias)
     return gate_up, _load_share(weights, down, "down_proj", hidden, bias)
+
+
+def aligned_mlp(gate_up: Linear, down: Linear) -> tuple[Linear, Linear]:
+    """Widened with zeros, as cuBLAS has only slow kernels for an inner size such as 3,420."""
+    first, last = gate_up.weight, down.weight
+    if not (isinstance(first, PlainWeight) and isinstance(last, PlainWeight)):
+        return gate_up, down
+    if not uses_triton(first.values):
+        return gate_up, down
+    extra = -last.shape[1] % _INNER_UNIT
+    rows = F.pad(first.values.unflatten(0, (2, -1)), (0, 0, 0, extra)).flatten(0, 1)
+    bias = None if gate_up.bias is None else F.pad(gate_up.bias.view(2, -1), (0, extra)).flatten()
+    columns = F.pad(last.values, (0, extra))
+    return Linear(PlainWeight(rows), bias), Linear(PlainWeight(columns), down.bias)
 
 
 def side_by_side(ranks: Ranks, x: Tensor) -> Tensor:

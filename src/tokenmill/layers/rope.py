@@ -43,16 +43,28 @@ class Rope(nn.Module):
         super().__init__()
         kind = config.rope_parameters.get("rope_type", "default")
         if kind == "default":
-            exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-            frequencies, self.gain = 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+            base = config.rope_parameters["rope_theta"]
+            frequencies, self.gain = plain_frequencies(base, head_size), 1.0
         else:
             sized = copy(config)
             sized.head_dim = head_size  # some configs leave it None
             frequencies, self.gain = ROPE_INIT_FUNCTIONS[kind](sized)
         self.frequencies = frequencies.to(device)
+        self.axes = None  # for each frequency: whether it turns with time, height or width
+        if sections := config.rope_parameters.get("mrope_section"):
+            self.axes = torch.repeat_interleave(torch.tensor(sections)).to(device)
 
     def forward(self, positions: Tensor) -> Tensor:
-        """[tokens] -> float32 [tokens, head size]: cosines, then sines."""
-        angles = positions[:, None] * self.frequencies
-        rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+        """[tokens], or [3, tokens] -> float32 [tokens, head size]: cosines, then sines."""
+        by_frequency = positions[:, None] if positions.dim() == 1 else positions.T[:, self.axes]
+        rotation = rotation_by(by_frequency * self.frequencies)
         return rotation if self.gain == 1 else rotation * self.gain
+
+
+def plain_frequencies(base: float, size: int) -> Tensor:
+    frequencies: Tensor = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+    return frequencies
+
+
+def rotation_by(angles: Tensor) -> Tensor:
+    return torch.cat([angles.cos(), angles.sin()], dim=1).contiguous()

@@ -18,7 +18,6 @@ from tokenmill.layers.weights import Weights
 from tokenmill.parallel.ranks import Ranks
 from tokenmill.quant.formats.plain import PlainWeight
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _ROW_UNIT = 16  # of a rank's run: the fast matmuls need aligned outputs
 
 
@@ -55,12 +54,14 @@ def load_vocabulary(
     """As in transformers, a tied weight may have either name, and two unequal ones both count."""
     reader, ranks = weights.reader, weights.ranks
     cut = Cut(vocab_size, hidden_size, _own_rows(ranks, vocab_size))
-    if not tied or find_quantized_tensor(reader, weights.name("lm_head")):
-        embedding = reader.read(weights.name(_EMBEDDING), cut)
-        layer = Linear.load(weights, hidden_size, {"lm_head": Outputs(vocab_size, cut.rows)})
+    first = f"{weights.body}.embed_tokens.weight"
+    output = weights.at_first_of("lm_head", "language_model.lm_head").prefix
+    if not tied or find_quantized_tensor(reader, output):
+        embedding = reader.read(first, cut)
+        layer = Linear.load(weights, hidden_size, {output: Outputs(vocab_size, cut.rows)})
     else:
-        names = [n for n in (_EMBEDDING, _HEAD) if reader.has(weights.name(n), expected=False)]
-        stored = [reader.read(weights.name(name), cut) for name in names or [_EMBEDDING]]
+        names = [name for name in (first, f"{output}.weight") if reader.has(name, expected=False)]
+        stored = [reader.read(name, cut) for name in names or [first]]
         embedding, head = stored[0], stored[-1]
         layer = Linear(PlainWeight(pack_weight(embedding if head.equal(embedding) else head)))
     return Embedding(embedding, ranks), Head(layer, ranks, vocab_size)

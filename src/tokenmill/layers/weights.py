@@ -19,6 +19,7 @@ class Weights:
     prefix: str = ""
     ranks: Ranks = ALONE  # over which layers are split
     seatings: Mapping[int, Seating] = field(default_factory=dict)  # by layer, if experts are whole
+    body: str = "model"  # the module that has the language model's embedding and layers
 
     def name(self, child: str) -> str:
         return f"{self.prefix}.{child}" if self.prefix else child

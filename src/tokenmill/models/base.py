@@ -1,6 +1,7 @@
 """What the runner needs from a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
@@ -10,9 +11,20 @@ from tokenmill.layers.latent_attention import LatentAttention
 from tokenmill.layers.vocabulary import Embedding, Head
 
 
+class VisionTower(nn.Module, ABC):
+    @abstractmethod
+    def forward(self, pictures: Sequence[Tensor]) -> Tensor:
+        """Each normalized, [frames, height, width, 3] -> [the tokens of each in turn, hidden]."""
+
+
 class CausalLM(nn.Module, ABC):
     embed_tokens: Embedding
     lm_head: Head
+    vision: VisionTower | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.vision = None
 
     @abstractmethod
     def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:

@@ -21,6 +21,8 @@ def format_name(dtype: torch.dtype) -> str:
 
 @dataclass(frozen=True)
 class ModelCost:
+    """Of the language model alone."""
+
     weight_bytes: int  # read in every step; of the experts, those that a single token chooses
     layer_flops: dict[str, int]  # per token, by the format of the operands
     head_flops: int  # per sampled token, in the model's dtype
@@ -41,7 +43,8 @@ class ModelCost:
     @classmethod
     def of(cls, model: CausalLM) -> Self:
         dtype = model.embed_tokens.weight.dtype
-        linears = [each for each in model.modules() if isinstance(each, Linear)]
+        tower = set(model.vision.modules()) if model.vision else set()
+        linears = [m for m in model.modules() if isinstance(m, Linear) and m not in tower]
         layer_flops: Counter[str] = Counter()
         for linear in linears:
             for part in () if linear is model.lm_head else parts_of(linear.weight):

@@ -2,6 +2,9 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from tokenmill.balance.placement import first_placement
 from tokenmill.balance.seating import NO_SEATINGS, Seating
-from tokenmill.checkpoint.reader import CheckpointReader, RandomReader
+from tokenmill.checkpoint.reader import CheckpointReader, RandomReader, WeightReader
 from tokenmill.checkpoint.tensors import TensorFiles
 from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError
@@ -33,6 +36,9 @@ from tokenmill.models.moe import Mixture
 from tokenmill.models.qwen import build_qwen2, build_qwen3
 from tokenmill.models.qwen_moe import build_qwen2_moe, build_qwen3_moe, qwen_mixture
 from tokenmill.models.split import check_split
+from tokenmill.models.vision.base import VisionFamily
+from tokenmill.models.vision.idefics3 import IDEFICS3
+from tokenmill.models.vision.qwen import QWEN_VL
 from tokenmill.parallel.ranks import ALONE, Ranks
 from tokenmill.quant.description import Quantization
 from tokenmill.quant.readers import embedded_quantization, read_quantization
@@ -53,6 +59,12 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], CausalLM]] = {
     "qwen3": build_qwen3,
     "qwen3_moe": build_qwen3_moe,
 }
+VISION_FAMILIES: dict[str, VisionFamily] = {
+    "idefics3": IDEFICS3,
+    "qwen2_5_vl": QWEN_VL,
+    "smolvlm": IDEFICS3,
+}
+_TEXT_FAMILIES = {"qwen2_5_vl_text": "qwen2"}  # of types that occur only inside a vision model
 _MIXTURES: dict[str, Callable[[PreTrainedConfig], Mixture]] = {
     "deepseek_v2": deepseek_mixture,
     "deepseek_v3": deepseek_mixture,
@@ -64,14 +76,18 @@ _MIXTURES: dict[str, Callable[[PreTrainedConfig], Mixture]] = {
 _BITS: dict[str | None, float] = {"fp8": 8, "nvfp4": 4.5, "int4": 4}  # for each weight
 
 
-def check_supported(config: PreTrainedConfig) -> None:
+def check_supported(whole: PreTrainedConfig) -> None:
     """Needs no weights, so it can run before they are downloaded."""
-    architectures = config.architectures or []
-    generates = not architectures or any(name.endswith("ForCausalLM") for name in architectures)
+    vision, config = VISION_FAMILIES.get(whole.model_type), _text_config(whole)
+    architectures = whole.architectures or []
+    task = "ForConditionalGeneration" if vision else "ForCausalLM"
+    generates = not architectures or any(name.endswith(task) for name in architectures)
     if config.model_type not in FAMILIES or not generates:
+        inside = f" with a language model of type {config.model_type}" if vision else ""
         raise ModelError(
-            f"the architecture {', '.join(architectures) or config.model_type} is not supported; "
-            f"tokenmill runs causal language models of type {', '.join(FAMILIES)}"
+            f"the architecture {', '.join(architectures) or whole.model_type}{inside} is not "
+            f"supported; tokenmill runs causal language models of type {', '.join(FAMILIES)}, "
+            f"and vision models of type {', '.join(VISION_FAMILIES)}"
         )
     if config.hidden_act not in ("silu", "swish"):
         raise ModelError(f"the activation {config.hidden_act!r} is not supported, only 'silu'")
@@ -83,6 +99,8 @@ def check_supported(config: PreTrainedConfig) -> None:
     check_rope(config)
     if config.model_type.startswith("granite"):
         check_multipliers(config)
+    if vision:
+        vision.check(whole)
 
 
 def has_latent_cache(config: PreTrainedConfig) -> bool:
@@ -90,17 +108,47 @@ def has_latent_cache(config: PreTrainedConfig) -> bool:
 
 
 def read_model(
-    config: PreTrainedConfig,
-    reader: CheckpointReader,
-    quantization: Quantization,
-    ranks: Ranks = ALONE,
-    seatings: Mapping[int, Seating] = NO_SEATINGS,
+    config: PreTrainedConfig, reader: CheckpointReader, quantization: Quantization
 ) -> CausalLM:
-    """Every tensor of the checkpoint must be accounted for."""
-    _skip_prediction_layers(config, reader)
-    model = FAMILIES[config.model_type](config, Weights(reader, quantization, "", ranks, seatings))
+    """For one rank. Every tensor of the checkpoint must be accounted for."""
+    return _read(config, reader, Weights(reader, quantization), sees=True)
+
+
+def _read(
+    config: PreTrainedConfig, reader: CheckpointReader, weights: Weights, *, sees: bool
+) -> CausalLM:
+    _skip_prediction_layers(_text_config(config), reader)
+    if not sees and (vision := VISION_FAMILIES.get(config.model_type)):
+        for name in reader.tensors.files.names:
+            if name.startswith(vision.towers):
+                reader.pass_over(name)
+    model = _build(config, weights, sees=sees)
     reader.check_all_read()
     return model
+
+
+def _build(whole: PreTrainedConfig, weights: Weights, *, sees: bool) -> CausalLM:
+    vision, config = VISION_FAMILIES.get(whole.model_type), _text_config(whole)
+    if vision is None:
+        return FAMILIES[config.model_type](config, weights)
+    found = (body for body in vision.bodies if weights.reader.has_module(f"{body}.layers"))
+    body = next(found, vision.bodies[0])
+    model = FAMILIES[config.model_type](config, replace(weights, body=body))
+    if sees:  # whole on every rank, and as it is stored: producers leave it unquantized too
+        as_stored = replace(weights.quantization, on_load=None)
+        model.vision = vision.build_tower(whole, Weights(weights.reader, as_stored))
+    return model
+
+
+def _text_config(whole: PreTrainedConfig) -> PreTrainedConfig:
+    if whole.model_type not in VISION_FAMILIES:
+        return whole
+    config = copy(whole.get_text_config())
+    config.model_type = _TEXT_FAMILIES.get(config.model_type, config.model_type)
+    config.tie_word_embeddings = any(
+        getattr(each, "tie_word_embeddings", False) for each in (whole, config)
+    )
+    return config
 
 
 def _mixture_of(config: PreTrainedConfig) -> Mixture | None:
@@ -137,17 +185,17 @@ def _mlp_weights(config: PreTrainedConfig) -> int:
 class NativeFactory:
     """Builds the families that have a file here. Quantization comes from their configs."""
 
-    def __init__(self, folder: Path, config: PreTrainedConfig, settings: Settings) -> None:
-        check_supported(config)
-        self._folder = folder
-        self._config = config
-        self._settings = settings
-        self.quantization = read_quantization(folder, embedded_quantization(config), settings)
+    def __init__(self, folder: Path, whole: PreTrainedConfig, settings: Settings) -> None:
+        check_supported(whole)
+        self._folder, self._whole, self._settings = folder, whole, settings
+        self._config = config = _text_config(whole)
+        mixture = _mixture_of(config)
+        self.quantization = read_quantization(folder, embedded_quantization(whole), settings)
         self.longest_context = longest_context(config)
         attention = latent_widths(config) if has_latent_cache(config) else Heads.from_config(config)
-        check_split(config, attention, _mixture_of(config), self.quantization, settings)
+        check_split(config, attention, mixture, self.quantization, settings)
         self.placement = {}  # by layer, if experts are kept whole: the one in each slot
-        if settings.keeps_experts_whole and (mixture := _mixture_of(config)):
+        if settings.keeps_experts_whole and mixture:
             ranks = settings.tensor_parallel_size
             self.placement = first_placement(
                 settings.balancing, mixture.layers, mixture.experts, ranks
@@ -169,8 +217,11 @@ class NativeFactory:
         dtype: torch.dtype,
         ranks: Ranks = ALONE,
         seatings: Mapping[int, Seating] = NO_SEATINGS,
+        *,
+        sees: bool = False,  # whether to load the vision tower, if there is one
     ) -> CausalLM:
-        model = self._load(device, dtype, ranks, seatings)
+        place = partial(Weights, quantization=self.quantization, ranks=ranks, seatings=seatings)
+        model = self._load(device, dtype, place, sees)
         if self.quantization.rules or self.quantization.on_load:
             log_layers(model)
         if self.quantization.stored_kv_scales and any(
@@ -186,13 +237,12 @@ class NativeFactory:
         self,
         device: torch.device,
         dtype: torch.dtype,
-        ranks: Ranks,
-        seatings: Mapping[int, Seating],
+        place: Callable[[WeightReader], Weights],
+        sees: bool,
     ) -> CausalLM:
         if self._settings.load_format == "dummy":
             random = RandomReader(device, dtype, self._settings.seed or 0)
-            build = FAMILIES[self._config.model_type]
-            return build(self._config, Weights(random, self.quantization, "", ranks, seatings))
+            return _build(self._whole, place(random), sees=sees)
         with (
             TensorFiles(self._folder) as files,
             tqdm(
@@ -205,4 +255,4 @@ class NativeFactory:
             ) as progress,
         ):
             reader = CheckpointReader(files, device, dtype, progress.update)
-            return read_model(self._config, reader, self.quantization, ranks, seatings)
+            return _read(self._whole, reader, place(reader), sees=sees)

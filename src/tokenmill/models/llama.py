@@ -126,7 +126,7 @@ class Llama(CausalLM):
         rope_size: int | None = None,  # by default, that of a head
     ) -> None:
         super().__init__()
-        body, hidden = weights.at("model"), config.hidden_size
+        body, hidden = weights.at(weights.body), config.hidden_size
         self.embed_tokens, self.lm_head = load_vocabulary(
             weights, config.vocab_size, hidden, tied=config.tie_word_embeddings
         )

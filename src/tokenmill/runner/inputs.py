@@ -11,8 +11,9 @@ from tokenmill.kernels.attention.work import AttentionWork
 from tokenmill.kernels.latent.shares import AbsorbedWork
 from tokenmill.kernels.latent.slices import Expansion
 from tokenmill.kernels.paged_kv import TokenPlaces
+from tokenmill.media.recipes.base import Recipe
 from tokenmill.runner.planning import Planner, Planners
-from tokenmill.scheduler.plan import Span, Step
+from tokenmill.scheduler.plan import TEXT, Span, Step
 
 PADDING_ROW = -1
 ON_DEVICE = -1  # stands for a token or position that the sequence's row will supply
@@ -53,16 +54,33 @@ class _Fields(NamedTuple):
     counts: Array  # [4]: the real rows of each table
     rows: Array  # [tokens]
     ids_and_positions: Array  # [2, tokens or a few more]
+    slots_and_shifts: Array  # [4, tokens] if the model sees, and otherwise empty
     tables: list[Array]  # of attention's work
+
+
+class Inputs(NamedTuple):
+    token_ids: Tensor
+    places: TokenPlaces
+    work: AttentionWork | AbsorbedWork
+    slots: Tensor  # of features
+    shifts: Tensor | None
 
 
 class StepInputs:
     """Owns the buffer that graphs read, and each row's last token and length."""
 
     def __init__(
-        self, planners: Planners, largest: StepShape, max_rows: int, device: torch.device
+        self,
+        planners: Planners,
+        largest: StepShape,
+        max_rows: int,
+        device: torch.device,
+        recipe: Recipe | None,
     ) -> None:
         self._planners = planners
+        self._sees = recipe is not None
+        self._has_axes = recipe is not None and recipe.HAS_AXES
+        self._row_shifts = np.zeros(max_rows, dtype=np.int32)  # of the tokens that decode
         size = max(self._bounds(shape)[-1] for shape in (largest, largest._replace(chunks=0)))
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
         self._row_state = torch.zeros(2, max_rows, dtype=torch.int32, device=device)
@@ -87,15 +105,15 @@ class StepInputs:
         first_token = len(step.decode_rows) + _count_tokens(step.paged)
         return self._planners.expansions.plan(first_token, _bounds_of(step.expanded))
 
-    def complete(
-        self, shape: StepShape
-    ) -> tuple[Tensor, TokenPlaces, AttentionWork | AbsorbedWork]:
+    def complete(self, shape: StepShape) -> Inputs:
         """Give decodes their token and position, which the host may not know yet."""
         fields = self._fields(self._buffer, shape)
         given = fields.ids_and_positions[:, : shape.tokens]
         torch.where(given == ON_DEVICE, self._row_state[:, fields.rows], given, out=given)
         work = self._planner(shape).work(fields.counts, *fields.tables)
-        return given[0], self.places(shape), work
+        seen = fields.slots_and_shifts[:, : shape.tokens]
+        shifts = seen[1:] if self._has_axes else None
+        return Inputs(given[0], self.places(shape), work, seen[0], shifts)
 
     def places(self, shape: StepShape) -> TokenPlaces:
         fields = self._fields(self._buffer, shape)
@@ -119,6 +137,8 @@ class StepInputs:
             fields.ids_and_positions[0, start:stop] = chunk.token_ids
             fields.ids_and_positions[1, start:stop] = np.arange(chunk.start, chunk.stop)
         fields.rows[stop:] = PADDING_ROW
+        if self._sees:
+            self._pack_pictures(step, fields)
 
         lengths = np.array(step.decode_lengths, dtype=np.int32)
         tables = planner.tables(lengths, _bounds_of(step.paged))
@@ -126,11 +146,25 @@ class StepInputs:
             fields.counts[index] = len(table)
             fields.tables[index][: len(table)] = table
 
+    def _pack_pictures(self, step: Arranged, fields: _Fields) -> None:
+        slots, shifts = fields.slots_and_shifts[0], fields.slots_and_shifts[1:]
+        stop = len(step.decode_rows)
+        slots[:] = TEXT
+        shifts[:, :stop] = self._row_shifts[fields.rows[:stop]]
+        for chunk in step.chunks:
+            start, stop = stop, stop + len(chunk.token_ids)
+            if chunk.slots is not None:
+                slots[start:stop] = chunk.slots
+            if chunk.shifts is not None:
+                shifts[:, start:stop] = chunk.shifts[:, :-1]
+            self._row_shifts[chunk.row] = 0 if chunk.shifts is None else chunk.shifts[0, -1]
+
     def _field_shapes(self, shape: StepShape) -> list[tuple[int, int]]:
         return [
             (1, 4),
             (1, shape.tokens),
             (2, _aligned(shape.tokens)),
+            (4, shape.tokens if self._sees else 0),
             *self._planner(shape).table_shapes(*shape),
         ]
 
@@ -139,13 +173,13 @@ class StepInputs:
         return list(accumulate(sizes, initial=0))
 
     def _fields(self, buffer: Array, shape: StepShape) -> _Fields:
-        counts, rows, ids_and_positions, *tables = (
+        counts, rows, ids_and_positions, slots_and_shifts, *tables = (
             buffer[start : start + rows * cols].reshape(rows, cols)
             for start, (rows, cols) in zip(
                 self._bounds(shape), self._field_shapes(shape), strict=False
             )
         )
-        return _Fields(counts[0], rows[0], ids_and_positions, tables)
+        return _Fields(counts[0], rows[0], ids_and_positions, slots_and_shifts, tables)
 
 
 def _bounds_of(spans: list[Span]) -> list[tuple[int, int]]:

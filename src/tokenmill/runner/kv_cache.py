@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tokenmill.kernels.launch import cdiv
 from tokenmill.kernels.paged_kv import PagedKV
+from tokenmill.kernels.transfer import upload
 from tokenmill.layers.attention import CacheSpec
-from tokenmill.runner.transfer import upload
 
 
 class CacheLayout:

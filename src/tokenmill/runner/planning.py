@@ -7,9 +7,9 @@ import torch
 from tokenmill.kernels.attention.work import AttentionPlanner
 from tokenmill.kernels.latent.shares import AbsorbedPlanner
 from tokenmill.kernels.latent.slices import ExpansionPlanner
+from tokenmill.kernels.transfer import upload
 from tokenmill.layers.attention import CacheSpec
 from tokenmill.layers.latent_attention import LatentCacheSpec
-from tokenmill.runner.transfer import upload
 
 Planner = AttentionPlanner | AbsorbedPlanner
 

@@ -12,9 +12,11 @@ from tokenmill.config.sampling import MAX_LOGPROBS
 from tokenmill.kernels.latent.slices import Expansion
 from tokenmill.kernels.logprobs import top_logprobs
 from tokenmill.kernels.paged_kv import TokenPlaces
+from tokenmill.kernels.transfer import upload
 from tokenmill.layers.batch import Batch
 from tokenmill.models.base import CausalLM
 from tokenmill.parallel.ranks import ALONE
+from tokenmill.runner.encoder import Encoder, EncoderPlan
 from tokenmill.runner.graphs import StepGraphs, decode_shape, graph_shapes, mixed_shape
 from tokenmill.runner.inputs import NOTHING, Arranged, StepInputs, StepShape
 from tokenmill.runner.kv_cache import CacheLayout, KVCache
@@ -22,7 +24,6 @@ from tokenmill.runner.planning import make_planners
 from tokenmill.runner.results import DeviceLogprobs, PendingResult
 from tokenmill.runner.sampler import Sampler, TokenMasks
 from tokenmill.runner.team import Team
-from tokenmill.runner.transfer import upload
 from tokenmill.scheduler.plan import Chunk, Span, Step, StepPlan
 
 LOGIT_ROWS = 512  # logits are made this many rows at a time, which bounds their memory
@@ -61,6 +62,7 @@ class Runner:
         capacity: Capacity,
         vocab_size: int,
         team: Team | None = None,
+        sight: EncoderPlan | None = None,
     ) -> None:
         self.model = model
         self.team = team or Team()
@@ -70,7 +72,9 @@ class Runner:
         self._expansions = planners.expansions
         self.cache = KVCache(layout, capacity.num_pages, rows, capacity.max_model_len, self.device)
         self._largest = mixed_shape(capacity.max_num_batched_tokens, rows)
-        self._inputs = StepInputs(planners, self._largest, rows, self.device)
+        self.encoder = Encoder(model, sight) if sight else None
+        recipe = sight.recipe if sight else None
+        self._inputs = StepInputs(planners, self._largest, rows, self.device, recipe)
         self._sampler = Sampler(max_rows=rows, vocab_size=vocab_size, device=self.device)
         self._graphs = StepGraphs()
 
@@ -122,6 +126,8 @@ class Runner:
 
     def warm_up(self) -> None:
         """Run steps of padding that launch every kernel and take the most memory a step can."""
+        if self.encoder is not None:
+            self.encoder.warm_up(_doublings(self.encoder.plan.most_tokens))
         for size in _doublings(min(self.capacity.max_num_seqs, self._largest.tokens)):
             self._run_padding(decode_shape(size))
         if self._expansions is not None:
@@ -145,6 +151,9 @@ class Runner:
             self._graphs.capture(shapes, self._forward)
 
     def _compute(self, step: Step) -> _Computed:
+        if step.encodings:
+            assert self.encoder is not None
+            self.encoder.encode(step.encodings)
         self.cache.write_pages(step.page_writes)
         arranged = self._inputs.arrange(step)
         hidden, places = self._run(arranged, *self._agree(arranged))
@@ -189,9 +198,12 @@ class Runner:
         return self._forward(shape, expansion)
 
     def _forward(self, shape: StepShape, expansion: Expansion | None = None) -> Tensor:
-        token_ids, places, work = self._inputs.complete(shape)
-        batch = Batch(places, work, self.cache.layers, expansion)
-        return self.model.forward(self.model.embed_tokens(token_ids), batch)
+        inputs = self._inputs.complete(shape)
+        embeddings = self.model.embed_tokens(inputs.token_ids)
+        if self.encoder is not None and (shape.chunks or expansion):
+            embeddings = self.encoder.overlay(embeddings, inputs.slots)
+        batch = Batch(inputs.places, inputs.work, self.cache.layers, expansion, inputs.shifts)
+        return self.model.forward(embeddings, batch)
 
     def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> tuple[int, int, DeviceLogprobs]:
         spec, first = chunk.sequence.spec, chunk.start + 1

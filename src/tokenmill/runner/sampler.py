@@ -24,7 +24,7 @@ from tokenmill.kernels.penalties import (
     count_tokens,
 )
 from tokenmill.kernels.sampling import SamplingState, sample_tokens
-from tokenmill.runner.transfer import upload
+from tokenmill.kernels.transfer import upload
 from tokenmill.scheduler.sequence import Sequence
 
 MAX_EDITS = MAX_LOGIT_BIAS + MAX_STOP_TOKEN_IDS + MAX_EOS_IDS

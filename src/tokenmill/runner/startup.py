@@ -11,15 +11,17 @@ from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
 from tokenmill.kernels.launch import compiling_in_parallel
 from tokenmill.layers.exchange import most_tokens_in_parcels
+from tokenmill.media.recipes.base import Recipe
 from tokenmill.models.base import CausalLM
 from tokenmill.models.factory import NativeFactory
 from tokenmill.parallel.ranks import ALONE, Ranks
 from tokenmill.runner import memory
 from tokenmill.runner.device import sparing_openmp
+from tokenmill.runner.encoder import EncoderPlan
 from tokenmill.runner.kv_cache import CacheLayout
 from tokenmill.runner.memory import GIB, Needs, gib
 from tokenmill.runner.runner import Capacity, Runner
-from tokenmill.runner.team import load_with_team
+from tokenmill.runner.team import Team, load_with_team
 from tokenmill.runner.timing import PhaseTimer
 from tokenmill.scheduler.geometry import longest_sequence
 from tokenmill.scheduler.plan import Step
@@ -36,6 +38,7 @@ class Started:
 
 def start_runner(
     factory: NativeFactory,
+    recipe: Recipe | None,
     settings: Settings,
     device: torch.device,
     dtype: torch.dtype,
@@ -47,34 +50,41 @@ def start_runner(
     """All ranks end up with the same capacity and the same graphs."""
     wanted = _wanted_capacity(settings, factory.longest_context, device)
     wanted = Capacity(*_least(ranks, *astuple(wanted)))
+
+    def load() -> tuple[CausalLM, Team, CacheLayout, EncoderPlan | None]:
+        sees = recipe is not None
+        model, team = load_with_team(factory, settings, device, dtype, ranks, announce, sees=sees)
+        sizes = wanted.max_num_batched_tokens, wanted.max_model_len
+        sight = EncoderPlan.of(recipe, model, settings, *sizes) if recipe else None
+        return model, team, CacheLayout(model.cache_specs, settings.block_size), sight
+
     if device.type != "cuda":
         weights = factory.least_weight_bytes(dtype) * ranks.on_this_machine // ranks.count
         memory.check_fits_in_ram(weights)
         memory.keep_freed_ram()
         with sparing_openmp():  # steps will run in another thread
-            model, team = load_with_team(factory, settings, device, dtype, ranks, announce)
+            model, team, layout, sight = load()
             timer.mark("weights")
-            layout = CacheLayout(model.cache_specs, settings.block_size)
             [budget] = _least(ranks, memory.cpu_cache_budget(settings, ranks.on_this_machine))
             capacity = _fit(wanted, layout, budget, settings)
-            return Started(Runner(model, layout, capacity, vocab_size, team), layout, None)
+            return Started(Runner(model, layout, capacity, vocab_size, team, sight), layout, None)
 
     before = memory.held_bytes()
-    model, team = load_with_team(factory, settings, device, dtype, ranks, announce)
-    layout = CacheLayout(model.cache_specs, settings.block_size)
+    model, team, layout, sight = load()
     weights = memory.held_bytes() - before
     timer.mark("weights")
     is_eager = settings.enforce_eager or not ranks.fits_in_graphs
     graph_tokens = 0 if is_eager else settings.max_cudagraph_capture_size
     if team.peers is not ALONE:
         graph_tokens = min(graph_tokens, most_tokens_in_parcels(team.peers))
-    workspace = _measure_workspace(model, layout, wanted, vocab_size, graph_tokens, timer)
+    workspace = _measure_workspace(model, layout, wanted, vocab_size, sight, graph_tokens, timer)
     needs = Needs(weights, workspace + (0 if ranks is ALONE else memory.NCCL_BYTES))
 
     def allocate() -> Runner:
         memory.held_bytes()
         [budget] = _least(ranks, memory.cache_budget(settings, needs, *torch.cuda.mem_get_info()))
-        return Runner(model, layout, _fit(wanted, layout, budget, settings), vocab_size, team)
+        capacity = _fit(wanted, layout, budget, settings)
+        return Runner(model, layout, capacity, vocab_size, team, sight)
 
     runner = None
     if ranks is ALONE:  # one of several cannot try again by itself
@@ -128,6 +138,7 @@ def _measure_workspace(
     layout: CacheLayout,
     wanted: Capacity,
     vocab_size: int,
+    sight: EncoderPlan | None,
     graph_tokens: int,
     timer: PhaseTimer,
 ) -> int:
@@ -136,7 +147,8 @@ def _measure_workspace(
     # The page tables need not be wider than a cache that fills the card.
     most_pages = torch.cuda.mem_get_info()[1] // layout.page_bytes
     length = _longest_sequence(wanted, layout, most_pages)
-    trial = Runner(model, layout, replace(wanted, max_model_len=max(length, 1)), vocab_size)
+    capacity = replace(wanted, max_model_len=max(length, 1))
+    trial = Runner(model, layout, capacity, vocab_size, sight=sight)
     with compiling_in_parallel():
         trial.warm_up()
     timer.mark("kernels")

@@ -33,12 +33,14 @@ def load_with_team(
     dtype: torch.dtype,
     ranks: Ranks,
     announce: Callable[[Step], None] | None,
+    *,
+    sees: bool,
 ) -> tuple[CausalLM, Team]:
     """This rank's part of the model."""
     exchanges = settings.enable_attention_dp and ranks is not ALONE
     sharers = ALONE if exchanges else ranks
     if not factory.placement:
-        return factory.build(device, dtype, sharers), Team(sharers, announce=announce)
+        return factory.build(device, dtype, sharers, sees=sees), Team(sharers, announce=announce)
 
     balancing = settings.balancing or Balancing(layer_updates_per_iter=0)  # for the metric
     if balancing.record_path and ranks.index == 0:
@@ -47,7 +49,7 @@ def load_with_team(
     seatings = Seatings(
         factory.placement, ranks, device, exchanges=exchanges, may_change=may_change
     )
-    model = factory.build(device, dtype, sharers, seatings)
+    model = factory.build(device, dtype, sharers, seatings, sees=sees)
     experts = [each for each in model.modules() if isinstance(each, Experts)]
     grouping = experts[0].routing.grouping
     layers = dict(zip(seatings, experts, strict=True))

@@ -156,10 +156,12 @@ class Pager:
 
     def _extend_digests(self, sequence: Sequence, num_pages: int) -> None:
         """Chain a cryptographic hash, so that nobody can forge a hit on another's pages."""
-        digests, size = sequence.digests, self._page_size
+        digests, size, media = sequence.digests, self._page_size, sequence.spec.media
         digest = digests[-1] if digests else _first_digest(sequence.spec.cache_salt)
         for start in range(len(digests) * size, num_pages * size, size):
             page_bytes = array("I", sequence.tokens[start : start + size]).tobytes()
+            if media is not None:
+                page_bytes += media.fingerprint(start, start + size)
             digest = sha256(digest + page_bytes).digest()
             digests.append(digest)
 

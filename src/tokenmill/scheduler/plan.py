@@ -3,7 +3,18 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from tokenmill.scheduler.sequence import Sequence
+
+TEXT = -1  # the slot of a token that is no part of a picture
+
+
+class Encoding(NamedTuple):
+    """A picture to encode before the step, and where each of its tokens' features goes."""
+
+    pixels: np.ndarray
+    slots: np.ndarray
 
 
 class Span(NamedTuple):
@@ -14,6 +25,8 @@ class Span(NamedTuple):
     token_ids: list[int]
     samples: bool
     scored: int  # leading positions whose logits give the prompt's log-probabilities
+    slots: np.ndarray | None = None  # of each token's features, if any has some
+    shifts: np.ndarray | None = None  # as `Media` has them, for these tokens and the one after
 
     @property
     def stop(self) -> int:
@@ -27,6 +40,7 @@ class Step(NamedTuple):
     decode_rows: list[int]
     decode_lengths: list[int]
     spans: list[Span]
+    encodings: list[Encoding]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +51,7 @@ class Chunk:
     start: int
     stop: int
     samples: bool  # it reaches the last token, so it yields the next one
+    slots: np.ndarray | None = None
 
     def span(self) -> Span:
         sequence, spec = self.sequence, self.sequence.spec
@@ -47,6 +62,8 @@ class Chunk:
             sequence.tokens[self.start : self.stop],
             self.samples,
             0 if spec.params.prompt_logprobs is None else scored,
+            self.slots,
+            spec.media.shifts_of(self.start, self.stop + 1) if spec.media else None,
         )
 
 
@@ -66,6 +83,7 @@ class StepPlan:
     decode_rows: list[int] = field(default_factory=list)
     decode_lengths: list[int] = field(default_factory=list)  # the new position included
     chunks: list[Chunk] = field(default_factory=list)
+    encodings: list[Encoding] = field(default_factory=list)
 
     @property
     def sampled(self) -> list[Sequence]:
@@ -77,7 +95,7 @@ class StepPlan:
 
     def step(self) -> Step:
         spans = [chunk.span() for chunk in self.chunks]
-        return Step(self.page_writes, self.decode_rows, self.decode_lengths, spans)
+        return Step(self.page_writes, self.decode_rows, self.decode_lengths, spans, self.encodings)
 
     def withdraw(self, sequence: Sequence) -> None:
         """While planning: take out the decode and the pages of one that is being preempted."""

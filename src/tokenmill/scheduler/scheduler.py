@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tokenmill.errors import RequestError
 from tokenmill.scheduler.budget import StepBudget
+from tokenmill.scheduler.features import FeatureRoom, FeatureTable
 from tokenmill.scheduler.geometry import Windows, longest_sequence
 from tokenmill.scheduler.line import Line
 from tokenmill.scheduler.paging import Pager
@@ -60,6 +61,7 @@ class Scheduler:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         enable_prefix_caching: bool,
+        feature_room: FeatureRoom | None = None,  # if the model sees
     ) -> None:
         self._num_pages = num_pages
         self._num_groups = len(windows)
@@ -75,6 +77,7 @@ class Scheduler:
             max_chunk=max_num_batched_tokens,
             reuse=enable_prefix_caching,
         )
+        self._features = FeatureTable(feature_room or FeatureRoom(0, 0))
         self._free_rows = list(reversed(range(max_num_seqs)))
 
         self._unfinished: dict[int, Sequence] = {}
@@ -119,6 +122,7 @@ class Scheduler:
         At most one earlier plan may be uncommitted. Every plan must be run, or undone.
         """
         plan = StepPlan()
+        self._features.begin_step()
         self._plan_decodes(plan)
         self._plan_chunks(plan)
         return plan if plan.decodes or plan.chunks else None
@@ -167,8 +171,9 @@ class Scheduler:
         self.reset_prefix_cache()
 
     def reset_prefix_cache(self) -> None:
-        """Forget every cached prefix. Running sequences keep their pages."""
+        """Forget every cached prefix and picture. Running sequences keep their pages."""
         self._pool.unpublish_all()
+        self._features.clear()
 
     def stats(self) -> SchedulerStats:
         return SchedulerStats(
@@ -211,6 +216,9 @@ class Scheduler:
             sequence = self._prefilling[-1]
             start = sequence.num_computed
             size = min(len(sequence.tokens) - start, self.step_tokens - len(plan.decodes) - spent)
+            size = self._features.reach(sequence.spec, start, start + size) - start
+            if size == 0:
+                return  # its next picture waits for the next step
             while not self._try_reserve(sequence, size, plan):
                 if self._running.last() is sequence:
                     return  # the decodes ahead of it will end, or preempt it
@@ -219,7 +227,8 @@ class Scheduler:
             # A layer writes before it attends, so even this step's later chunks can share these.
             self._pager.publish(sequence)
             samples = sequence.num_computed == len(sequence.tokens)
-            plan.chunks.append(Chunk(sequence, start, start + size, samples))
+            slots = self._features.claim(sequence.spec, start, start + size, plan.encodings)
+            plan.chunks.append(Chunk(sequence, start, start + size, samples, slots))
             if not samples:
                 return
             self._decoding[sequence.spec.id] = self._prefilling.pop()

@@ -49,5 +49,6 @@ class Dealer:
 def _hash_prefixes(spec: SequenceSpec) -> list[int]:
     hashes = [hash(spec.cache_salt)]
     for stop in range(_STRIDE, len(spec.prompt) + 1, _STRIDE):
-        hashes.append(hash((hashes[-1], *spec.prompt[stop - _STRIDE : stop])))
+        seen = spec.media.fingerprint(stop - _STRIDE, stop) if spec.media else b""
+        hashes.append(hash((hashes[-1], seen, *spec.prompt[stop - _STRIDE : stop])))
     return hashes[1:]

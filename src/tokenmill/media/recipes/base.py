@@ -44,6 +44,7 @@ class Recipe(ABC):
     """Plain data, which can go to another process. Every fault is a RequestError."""
 
     OPTIONS: ClassVar[tuple[str, ...]]  # the keys of mm_processor_kwargs
+    HAS_AXES: ClassVar[bool] = False  # whether layouts have positions
 
     placeholders: Mapping[str, int]  # the token that stands for each modality that the model takes
     gain: Sequence[float]  # by channel: the tower wants pixels * gain + bias

@@ -32,6 +32,7 @@ FRAME_RATE = Number(0.01, 1000)
 @dataclass(frozen=True)
 class QwenRecipe(Recipe):
     OPTIONS = ("min_pixels", "max_pixels", "size", "fps")
+    HAS_AXES = True
 
     brackets: Sequence[int]  # the tokens before and after a placeholder
     side: int  # of a token, in pixels

@@ -1,0 +1,1 @@
+"""Vision towers, and where each family keeps its language model."""

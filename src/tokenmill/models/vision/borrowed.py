@@ -1,0 +1,34 @@
+"""transformers' own modules, with their weights read as ours are."""
+
+from copy import deepcopy
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from tokenmill.checkpoint.cut import ALL
+from tokenmill.layers.split import Outputs, split_outputs
+from tokenmill.layers.weights import Weights
+
+
+def borrow(config: PreTrainedConfig, weights: Weights, *names: str) -> list[nn.Module]:
+    """Those children of transformers' base model, which `weights` is the place of."""
+    from transformers import AutoModel  # its modelling code takes seconds to import
+
+    with torch.device("meta"):
+        whole = AutoModel.from_config(deepcopy(config), attn_implementation="sdpa")
+    return [_filled(whole.get_submodule(name), weights.at(name)) for name in names]
+
+
+def _filled(module: nn.Module, weights: Weights) -> nn.Module:
+    tensors = {}
+    for name, child in module.named_modules():
+        if isinstance(child, nn.Linear):  # which may be stored in any number format
+            parts = {name: Outputs(child.out_features, ALL)}
+            tensors[f"{name}.weight"] = split_outputs(weights, child.in_features, parts).decode()
+    for name, empty in module.state_dict().items():
+        if name not in tensors:
+            tensors[name] = weights.read(name, *empty.shape)
+    module.load_state_dict(tensors, assign=True)
+    assert not any(each.is_meta for each in module.buffers())
+    return module.eval().requires_grad_(False)
