@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
@@ -14,15 +15,22 @@ PAD_ID = 0
 WARMUP_TOKENS = 4
 
 
-def load(source: str, *, dtype: str, device: torch.device, random_weights: bool) -> PreTrainedModel:
+def load(
+    source: str,
+    *,
+    dtype: str,
+    device: torch.device,
+    random_weights: bool,
+    auto: Any = AutoModelForCausalLM,
+) -> PreTrainedModel:
     # cuDNN's attention plans anew for each length, which a short warm-up would not cover.
     torch.backends.cuda.enable_cudnn_sdp(False)
     if random_weights:
         with device:
             config = AutoConfig.from_pretrained(source)
-            model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+            model = auto.from_config(config, dtype=getattr(torch, dtype))
     else:
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype).to(device)
+        model = auto.from_pretrained(source, dtype=dtype).to(device)
     model.generation_config = GenerationConfig(do_sample=False, pad_token_id=PAD_ID)  # and no EOS
     return model.eval()
 

@@ -135,7 +135,7 @@ def _video_patches(processor, frames):
 
 
 def assert_sees_as_reference(engine, folder, prompts, max_tokens=5):
-    """All in one batch: each generated token's logits, against transformers on that prompt alone."""
+    """All in one batch: each new token's logits, against transformers on that prompt alone."""
     reference = Reference(folder)
     answers, logits = generated_logits(engine, list(map(Illustrator(folder), prompts)), max_tokens)
     for parts, answer, got in zip(prompts, answers, logits, strict=True):

@@ -144,7 +144,7 @@ def _text_config(whole: PreTrainedConfig) -> PreTrainedConfig:
     if whole.model_type not in VISION_FAMILIES:
         return whole
     config = copy(whole.get_text_config())
-    config.model_type = _TEXT_FAMILIES.get(config.model_type, config.model_type)
+    vars(config)["model_type"] = _TEXT_FAMILIES.get(config.model_type, config.model_type)
     config.tie_word_embeddings = any(
         getattr(each, "tie_word_embeddings", False) for each in (whole, config)
     )

@@ -57,11 +57,11 @@ class Encoder:
 
     def warm_up(self, sizes: Iterable[int]) -> None:
         """Passes of about so many tokens."""
-        recipe, blanks = self.plan.recipe, {}
+        passes = []
         for size in sizes:
-            shape, tokens = recipe.blank(min(size, _BLANK_TOKENS))
-            blanks[shape, tokens, -(-size // tokens)] = None
-        for shape, tokens, count in blanks:
+            shape, tokens = self.plan.recipe.blank(min(size, _BLANK_TOKENS))
+            passes.append((shape, tokens, -(-size // tokens)))
+        for shape, tokens, count in dict.fromkeys(passes):
             slots = np.arange(tokens) % self.plan.room.slots
             self.encode([Encoding(np.zeros(shape, np.uint8), slots)] * count)
 

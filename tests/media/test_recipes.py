@@ -1,0 +1,124 @@
+"""Sizes, pixels and tokens against transformers' processors."""
+
+import json
+import random
+from dataclasses import asdict
+
+import msgspec
+import numpy as np
+import pytest
+import transformers
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+from tests.support.seeing import recipe_of
+from tests.support.vision import random_image
+from tokenmill.errors import ModelError, RequestError, SettingsError
+from tokenmill.media.recipes import pack_recipe, unpack_recipe
+from tokenmill.media.recipes.base import Visual
+
+TILES = {"size": {"longest_edge": 100}, "max_image_size": {"longest_edge": 32}}
+
+
+def recipe_with(folder, family, processor, file="preprocessor_config.json", **settings):
+    transformers.AutoConfig.for_model(family).save_pretrained(folder)
+    (folder / file).write_text(json.dumps(processor))
+    return recipe_of(folder, **settings)
+
+
+def tokens_of(recipe, width, height, modality="image"):
+    return len(recipe.lay_out(Visual(modality, width, height), None).token_ids)
+
+
+@pytest.mark.parametrize(
+    "least, most", [(3136, 12845056), (3136, 3136), (200704, 200704), (1, 900)]
+)
+def test_qwen_sizes_and_their_bound(tmp_path, least, most):
+    """V4. Multiples of 14 are ties."""
+    recipe = recipe_with(tmp_path, "qwen2_5_vl", {"min_pixels": least, "max_pixels": most})
+    draw = random.Random(0)
+    sides = [
+        1,
+        26,
+        28,
+        200,
+        *range(14, 500, 14),
+        *(int(2 ** draw.uniform(0, 13)) for _ in range(60)),
+    ]
+    for width in sides:
+        for height in (each for each in sides if 1 / 200 <= each / width <= 200):
+            rows, columns = recipe._grid(Visual("image", width, height))
+            assert (28 * rows, 28 * columns) == smart_resize(height, width, 28, least, most)
+            assert rows * columns <= recipe.most_tokens
+
+
+def test_qwen_refuses_a_thread_of_an_image(tmp_path):
+    """V4"""
+    with pytest.raises(RequestError, match="300x1 pixels"):
+        tokens_of(recipe_with(tmp_path, "qwen2_5_vl", {}), 300, 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"do_image_splitting": False}, {"do_resize": False}, {"resample": 2, "image_mean": 0.1}],
+    ids=str,
+)
+def test_tiles_have_transformers_pixels(tmp_path, options):
+    recipe = recipe_with(tmp_path, "idefics3", TILES | options)
+    processor = transformers.Idefics3ImageProcessorPil(**TILES | options)
+
+    def encode(text):
+        return [recipe.placeholders["image"]] * text.count("<image>")
+
+    for size in [(1, 1), (300, 1), (26, 28), (64, 64), (33, 97), (121, 80), (99, 100)]:
+        image = random_image(*size)
+        pixels = np.concatenate(list(recipe.lay_out(Visual("image", *size), encode).cut([image])))
+        want = processor([image])["pixel_values"][0].transpose(0, 2, 3, 1)
+        np.testing.assert_allclose(pixels * recipe.gain + recipe.bias, want, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "file, processor",
+    [
+        ("preprocessor_config.json", {"max_pixels": 78400}),
+        ("preprocessor_config.json", {"size": {"min_pixels": 3136, "max_pixels": 78400}}),
+        ("preprocessor_config.json", {"size": {"longest_edge": 9**7}, "max_pixels": 78400}),
+        ("processor_config.json", {"image_processor": {"size": {"longest_edge": 78400}}}),
+    ],
+)
+def test_processor_files_of_each_release(tmp_path, file, processor):
+    recipe = recipe_with(tmp_path, "qwen2_5_vl", processor, file)
+    assert tokens_of(recipe, 900, 900) == tokens_of(recipe, 900, 900, "video") == 100
+
+
+def test_options_of_the_engine_and_of_a_request(tmp_path):
+    recipe = recipe_with(tmp_path, "qwen2_5_vl", {}, mm_processor_kwargs={"max_pixels": 784 * 900})
+    assert tokens_of(recipe, 2000, 2000) == 900
+    assert tokens_of(recipe.in_low_detail(), 2000, 2000) == 18 * 18
+    assert tokens_of(recipe.for_request({"max_pixels": 784 * 4}), 2000, 2000) == 4
+    for options, message in [
+        ({"max_pixels": 784 * 901}, "started for 900"),
+        ({"max_pixel": 1}, "did you mean 'max_pixels'"),
+        ({"fps": 0}, "fps must be a number"),
+        ({"size": 3}, "size must be a mapping"),
+        ([], "must be a mapping"),
+    ]:
+        with pytest.raises(RequestError, match=message):
+            recipe.for_request(options)
+    with pytest.raises(SettingsError, match="this model takes min_pixels"):
+        recipe_of(tmp_path, mm_processor_kwargs={"crop": True})
+
+
+@pytest.mark.parametrize(
+    "processor", [{"image_std": 0}, {"image_mean": [1, 2]}, {"resample": 9}, {"max_pixels": -1}]
+)
+def test_a_broken_processor_file(tmp_path, processor):
+    with pytest.raises(ModelError, match="image processor in"):
+        recipe_with(tmp_path, "qwen2_5_vl", processor)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm"])
+def test_a_recipe_can_go_to_another_process(tmp_path, family):
+    recipe = recipe_with(tmp_path, family, {})
+    arrived = unpack_recipe(msgspec.msgpack.decode(msgspec.msgpack.encode(pack_recipe(recipe))))
+    assert type(arrived) is type(recipe)
+    assert json.dumps(asdict(arrived)) == json.dumps(asdict(recipe))
