@@ -42,6 +42,20 @@ from tokenmill.errors import SettingsError
             {"kv_cache_dtype": "fp8", "block_size": 64, "kv_cache_max_tokens": 999},
         ),
         ({"kv_cache_config": {"enable_block_reuse": False}}, {"enable_prefix_caching": False}),
+        (
+            {"multimodal_config": {"encoder_cache_max_bytes": "1GiB"}},
+            {"encoder_cache_bytes": 2**30},
+        ),
+        ({"allowed_local_media_path": "", "mm_processor_cache_gb": 0, "media_io_kwargs": {}}, {}),
+        (
+            {"mm-encoder-tp-mode": "data", "skip_mm_profiling": True, "video_pruning_rate": "0.0"},
+            {},
+        ),
+        ({"allowed_media_domains": "Example.COM."}, {"allowed_media_domains": ("example.com",)}),
+        (
+            {"allowed_media_domains": ["*.bücher.example", "[0:0::1]"]},
+            {"allowed_media_domains": ("*.xn--bcher-kva.example", "::1")},
+        ),
         ({"backend": "pytorch", "tp_size": 1, "pp_size": 1, "speculative_config": None}, {}),
     ],
     ids=str,
@@ -74,6 +88,15 @@ def test_other_spellings_keep_their_meaning(given, meant):
         ({"cuda_graph_config": {"max_batch_size": 8, "batch_sizes": [4]}}, "given twice"),
         ({"pipeline_parallel_size": 2}, "size=2 is not supported: .* in tensor_parallel_size"),
         ({"quantization": "bitsandbytes"}, "fp8 or nvfp4, not .bitsandbytes."),
+        ({"limit_mm_per_prompt": {"images": 2}}, "key 'images'; did you mean 'image'"),
+        ({"limit_mm_per_prompt": {"image": -1}}, "prompt.image must be an integer of at least 0"),
+        ({"limit_mm_per_prompt": {"video": {"count": True}}}, "prompt.video must be an integer"),
+        ({"limit_mm_per_prompt": 4}, "limit_mm_per_prompt must be a mapping"),
+        ({"allowed_media_domains": ["https://example.com"]}, "host names, such as example.com"),
+        ({"allowed_media_domains": ["example.com:80"]}, "host names, such as example.com"),
+        ({"media_fetch_timeout": 0}, "media_fetch_timeout must be a number above 0"),
+        ({"media_io_kwargs": {"video": {"num_frames": 8}}}, "not supported: every frame"),
+        ({"multimodal_config": {"video_pruning_rate": 0.5}}, "not supported: .* not pruned"),
         ({"backend": "_autodeploy"}, "not supported"),
         ({"speculative_config": {"method": "ngram"}}, "not supported"),
         ({"kv_cache_config": {"host_cache_size": 10**9}}, "not supported: pages are not offloaded"),
@@ -83,6 +106,22 @@ def test_other_spellings_keep_their_meaning(given, meant):
 def test_a_bad_setting_is_named_with_its_cause(given, message):
     with pytest.raises(SettingsError, match=message):
         resolve_settings(given)
+
+
+@pytest.mark.parametrize(
+    "given, images, videos",
+    [
+        ({}, 32, 4),
+        ({"limit_mm_per_prompt": {"image": 2}}, 2, 4),
+        ({"limit-mm-per-prompt": '{"image": 0, "video": 0, "audio": 1}'}, 0, 0),
+        ({"limit_mm_per_prompt": {"video": {"count": 1, "num_frames": 32}}}, 32, 1),
+        ({"limit_mm_per_prompt": {"image": {"width": 512, "height": 512}}}, 32, 4),
+        ({"limit_mm_per_prompt": {"image": 8}, "language_model_only": True}, 0, 0),
+    ],
+    ids=str,
+)
+def test_limits_on_media_take_vllms_forms_and_keep_the_other_default(given, images, videos):
+    assert resolve_settings(given).media_limits == {"image": images, "video": videos}
 
 
 def test_a_key_with_no_effect_is_logged_and_changes_nothing(caplog):

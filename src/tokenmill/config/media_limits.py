@@ -12,12 +12,14 @@ _COUNT = Integer(0)
 
 
 def read_limits(given: Mapping[str, Any]) -> dict[str, int]:
-    """vLLM also takes `{"count": 2, ...}` for a number, and a limit on audio."""
+    """vLLM also takes `{"count": 2, ...}` for a number, and a limit on audio, which is dropped."""
     limits = {}
     for modality, value in given.items():
         if modality not in (*DEFAULT_LIMITS, "audio"):
             raise SettingsError(unknown_key("limit_mm_per_prompt key", modality, DEFAULT_LIMITS))
-        count = value.get("count") if isinstance(value, Mapping) else value
+        if modality == "audio" or (isinstance(value, Mapping) and "count" not in value):
+            continue
+        count = value["count"] if isinstance(value, Mapping) else value
         try:
             limits[modality] = _COUNT.check(count)
         except Unfit:

@@ -169,6 +169,9 @@ class Settings:
         'Most images and videos in a request, as in {"image": 32, "video": 4}, which are the '
         "defaults. With 0 for all, no vision tower is loaded.",
     )
+    language_model_only: bool = _images(
+        False, Switch(), "Take no images or videos, whatever limit_mm_per_prompt says."
+    )
     mm_processor_kwargs: Mapping[str, Any] | None = _images(
         None, Table(), "How images are resized, in place of the model's own values."
     )
@@ -252,6 +255,8 @@ class Settings:
     @property
     def media_limits(self) -> Mapping[str, int]:
         """By modality, how many a request may have."""
+        if self.language_model_only:
+            return dict.fromkeys(DEFAULT_LIMITS, 0)
         return {**DEFAULT_LIMITS, **(self.limit_mm_per_prompt or {})}
 
     @property

@@ -95,6 +95,12 @@ _NO_PIPELINE = Only(
 )
 _LAUNCH = NoEffect("tokenmill starts the ranks on one machine, and torchrun on several")
 _COLLECTIVES = NoEffect("collectives are chosen by device and size")
+_NO_PIXEL_CACHE = NoEffect(
+    "resized images are not cached; encoded ones are, in encoder_cache_bytes"
+)
+_NO_PRUNING = Only((0,), "a video's tokens are not pruned")
+_ENCODER_SCHEDULE = NoEffect("images are encoded as their tokens come up in a step")
+_MEDIA_THREADS = NoEffect("the number of threads that read images is chosen for the machine")
 _BY_REQUEST = RankSize(
     BY_REQUEST,
     "That many ranks, with `enable_attention_dp`. Refused if `tensor_parallel_size` is above 1 too",
@@ -172,6 +178,26 @@ SPELLINGS: Mapping[str, Rule] = {
     "gpus_per_node": _LAUNCH,
     "allreduce_strategy": _COLLECTIVES,
     "all2all_backend": _COLLECTIVES,
+    "multimodal_config.encoder_cache_max_bytes": Same("encoder_cache_bytes"),
+    "multimodal_config.encoder_scheduling_policy": _ENCODER_SCHEDULE,
+    "multimodal_config.encoder_side_stream_max_ahead": _ENCODER_SCHEDULE,
+    "multimodal_config.encoder_cuda_graph": _KERNELS,
+    "multimodal_config.video_pruning_rate": _NO_PRUNING,
+    "video_pruning_rate": _NO_PRUNING,
+    "mm_processor_cache_gb": _NO_PIXEL_CACHE,
+    "mm_processor_cache_type": _NO_PIXEL_CACHE,
+    "mm_shm_cache_max_object_size_mb": _NO_PIXEL_CACHE,
+    "disable_mm_preprocessor_cache": NoEffect(_NO_PIXEL_CACHE.why, switch=True),
+    "mm_encoder_attn_backend": _KERNELS,
+    "mm_encoder_tp_mode": NoEffect("a vision tower is laid over the ranks in one way"),
+    "skip_mm_profiling": NoEffect("the memory plan always counts the vision tower", switch=True),
+    "interleave_mm_strings": NoEffect("images always keep their place in the text", switch=True),
+    "num_media_load_workers": _MEDIA_THREADS,
+    "num_input_processor_workers": _MEDIA_THREADS,
+    "media_io_kwargs": Only(
+        ({},), "every frame that is sent is used, and what is transparent becomes white"
+    ),
+    "enable_mm_embeds": Only((False,), "images are taken as pixels, not as embeddings"),
     "download_dir": Only((), "models go to the Hub's cache, which HF_HOME moves"),
     "task": Only(("auto", "generate"), "models only generate"),
     "tokenizer_mode": Only(("auto", "hf"), "tokenizers are loaded by transformers"),
