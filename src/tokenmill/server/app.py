@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -12,9 +12,10 @@ from starlette.middleware.cors import CORSMiddleware
 from tokenmill.config.serving import ServerSettings
 from tokenmill.errors import TokenmillError
 from tokenmill.server.auth import RequireKey
-from tokenmill.server.chat import ChatReply
+from tokenmill.server.chat import answer_chat
 from tokenmill.server.completions import CompletionReply
 from tokenmill.server.errors import ApiError
+from tokenmill.server.images import ImageIntake, Unopened
 from tokenmill.server.intake import Intake
 from tokenmill.server.json_body import Schema
 from tokenmill.server.model import ServedModel
@@ -27,6 +28,9 @@ from tokenmill.server.schemas.tokens import DetokenizeRequest, TokenizeRequest
 from tokenmill.server.service import Service
 from tokenmill.server.tokens import detokenize, tokenize
 from tokenmill.version import __version__
+
+T = TypeVar("T")
+Work = Callable[[ServedModel, Schema], T | Unopened[T]]
 
 
 def build_app(model: ServedModel, service: Service, settings: ServerSettings) -> FastAPI:
@@ -58,19 +62,25 @@ def build_app(model: ServedModel, service: Service, settings: ServerSettings) ->
 def _add_work_routes(
     app: FastAPI, bodies: Bodies, model: ServedModel, service: Service, intake: Intake
 ) -> None:
+    images = ImageIntake(model.sketcher.rules, service.files)
+
+    async def process(http: Request, schema: type[Schema], work: Work[Schema, T]) -> T:
+        done = await intake.process(http, schema, lambda body: work(model, body))
+        return await images.finish(done, http.receive) if isinstance(done, Unopened) else done
+
     async def generate(
-        http: Request, schema: type[Schema], answer: Callable[[ServedModel, Schema], Reply]
+        http: Request, schema: type[Schema], answer: Work[Schema, Reply]
     ) -> Response:
         arrival_time = time.monotonic()
         with service.preparing():
-            reply = await intake.process(http, schema, lambda body: answer(model, body))
+            reply = await process(http, schema, answer)
         for request in reply.requests:
             request.arrival_time = arrival_time
         return GeneratedResponse(service, reply)
 
     @app.post("/v1/chat/completions", openapi_extra=bodies.describe(ChatRequest))
     async def create_chat_completion(http: Request) -> Response:
-        return await generate(http, ChatRequest, ChatReply)
+        return await generate(http, ChatRequest, answer_chat)
 
     @app.post("/v1/completions", openapi_extra=bodies.describe(CompletionRequest))
     async def create_completion(http: Request) -> Response:
@@ -78,9 +88,7 @@ def _add_work_routes(
 
     @app.post("/tokenize", openapi_extra=bodies.describe(TokenizeRequest))
     async def text_to_tokens(http: Request) -> Response:
-        return EncodedResponse(
-            await intake.process(http, TokenizeRequest, lambda body: encode(tokenize(model, body)))
-        )
+        return EncodedResponse(await process(http, TokenizeRequest, tokenize))
 
     @app.post("/detokenize", openapi_extra=bodies.describe(DetokenizeRequest))
     async def tokens_to_text(http: Request) -> Response:

@@ -2,23 +2,28 @@
 
 from collections.abc import Iterable
 
-from tokenmill.server.model import ServedModel
+from tokenmill.server.images import Unopened, once_open
+from tokenmill.server.model import Rendered, ServedModel
 from tokenmill.server.reply import Cursor, Json, Reply
 from tokenmill.server.schemas.chat import ChatRequest
 from tokenmill.text.replies import CallArguments, CallStart, Content, Event, Reasoning
 
 
-class ChatReply(Reply):
-    """Making one renders the template, tokenizes and compiles: work for a worker thread."""
+def answer_chat(model: ServedModel, body: ChatRequest) -> Reply | Unopened[Reply]:
+    """Renders the template, tokenizes and compiles: work for a worker thread."""
+    model.check_name(body.model)
+    rendered = model.text.render(body, model.sketcher)
+    return once_open(rendered.draft, lambda: ChatReply(model, body, rendered))
 
+
+class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: ServedModel, body: ChatRequest) -> None:
-        model.check_name(body.model)
-        prompt, dialect = model.text.render(body)
-        plan = dialect.plan(prompt, tool_use=body.tool_use(), answer=body.structure())
+    def __init__(self, model: ServedModel, body: ChatRequest, rendered: Rendered) -> None:
+        draft, dialect = rendered
+        plan = dialect.plan(draft.text or "", tool_use=body.tool_use(), answer=body.structure())
         params = body.sampling_params(
             model.max_model_len,
             max_tokens=body.max_completion_tokens or body.max_tokens,
@@ -26,7 +31,7 @@ class ChatReply(Reply):
             structured_outputs=plan.structured_outputs,
         )
         prepared = model.prepare(
-            [prompt],
+            [draft],
             params,
             body,
             add_special_tokens=body.add_special_tokens,

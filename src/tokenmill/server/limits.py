@@ -17,7 +17,11 @@ MAX_PROMPT_LOGPROBS = 2**21  # each is some 70 bytes of the reply
 MAX_TOOLS = 256
 # Tokenizing takes up to 300 bytes of memory for each character.
 MAX_TOKENIZED_CHARACTERS = 2**22
+MAX_COUNTED_TOKENS = 2**20  # by /tokenize, for a prompt with images
 BODIES_HELD = 16  # of the largest size, or as many bytes in smaller ones
+FILES_HELD = 32  # the same for images' files, from their arrival until they are decoded
+FETCHES = 64  # at once; each may hold a file of the largest size
+FETCHES_PER_REQUEST = 4  # so that a few requests with slow URLs cannot take every thread
 
 
 class Allowance:

@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.config.serving import ServerSettings
 from tokenmill.engine.prompts import PreparedRequest, Preparer, Prompt
+from tokenmill.engine.visuals.sketch import Draft, Sketcher
 from tokenmill.errors import RequestError
 from tokenmill.server.errors import ApiError
 from tokenmill.server.limits import MAX_PROMPT_LOGPROBS, MAX_TOKENIZED_CHARACTERS
@@ -19,6 +21,11 @@ from tokenmill.text.replies import Dialect
 from tokenmill.text.tokenizer import Tokenizer
 
 _NO_TOKENIZER = "this needs a tokenizer, but the server runs with skip_tokenizer_init"
+
+
+class Rendered(NamedTuple):
+    draft: Draft
+    dialect: Dialect
 
 
 class ModelText:
@@ -36,7 +43,7 @@ class ModelText:
             raise RequestError(_NO_TOKENIZER)
         return self.optional_tokenizer
 
-    def render(self, chat: Conversation) -> tuple[str, Dialect]:
+    def render(self, chat: Conversation, sketcher: Sketcher) -> Rendered:
         if self.dialect is None:
             raise RequestError(_NO_TOKENIZER)
         if chat.chat_template and not self._settings.trust_request_chat_template:
@@ -47,15 +54,16 @@ class ModelText:
             )
         dialect = self._dialect_of(chat.chat_template) if chat.chat_template else self.dialect
         defaults: dict[str, Any] = dict(self._settings.default_chat_template_kwargs or {})
-        text = dialect.render(
-            [message.model_dump(exclude_none=True) for message in chat.messages],
+        messages = [message.model_dump(exclude_none=True) for message in chat.messages]
+        render = partial(
+            dialect.render,
             tools=[tool.model_dump(exclude_none=True) for tool in chat.all_tools],
             documents=chat.documents,
             add_generation_prompt=chat.opens_a_turn,
             continue_final_message=chat.continue_final_message,
             chat_template_kwargs=defaults | chat.template_variables(),
         )
-        return text, dialect
+        return Rendered(sketcher.read_chat(messages, chat.mm_processor_kwargs, render), dialect)
 
     def _dialect_of(self, template: str | None) -> Dialect:
         return Dialect(
@@ -76,6 +84,7 @@ class ServedModel:
         self.names = list(names) or [source]
         self.text = text
         self.max_model_len = preparer.max_model_len
+        self.sketcher = preparer.sketcher
         self._preparer = preparer
         # TensorRT-LLM calls a folder by its last part.
         self._accepted = {None, "", *(names or (source, Path(source).name))}
@@ -91,7 +100,7 @@ class ServedModel:
 
     def prepare(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[Prompt | Draft],
         params: SamplingParams,
         fields: GenerationFields,
         *,
@@ -100,7 +109,8 @@ class ServedModel:
     ) -> list[PreparedRequest]:
         # One prompt that must fit the context is refused from its beginning alone.
         if len(prompts) > 1 or params.truncate_prompt_tokens:
-            check_tokenizable([prompt for prompt in prompts if isinstance(prompt, str)])
+            texts = (each.text if isinstance(each, Draft) else each for each in prompts)
+            check_tokenizable([text for text in texts if isinstance(text, str)])
         salt = hashlib.sha256(fields.cache_salt.encode()).digest() if fields.cache_salt else b""
         prepared = self._preparer.prepare(
             prompts, [params] * len(prompts), add_special_tokens=add_special_tokens

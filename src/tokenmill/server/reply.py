@@ -74,6 +74,8 @@ class Reply(ABC):
         tokenizer = model.text.optional_tokenizer
         # Never `streaming`, which decodes token by token: cursors decode a chunk at a time.
         self.requests = [Request(each, tokenizer, streaming=False) for each in prepared]
+        pairs = zip(self.requests, prepared, strict=True)
+        self.sketches = {request: each.sketch for request, each in pairs if each.sketch}
         self.streaming = fields.stream
         choices = [(request, choice) for request in self.requests for choice in request.choices]
         self._cursors = [Cursor(index, *pair) for index, pair in enumerate(choices)]

@@ -48,10 +48,14 @@ class GeneratedResponse(Response):
         self._reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._service.running(self._reply.requests, streaming=self._reply.streaming) as job:
+        reply = self._reply
+        with self._service.running(
+            reply.requests, reply.sketches, streaming=reply.streaming
+        ) as job:
             client_left = asyncio.create_task(self._abort_when_client_leaves(job, receive))
             try:
-                if self._reply.streaming:
+                await job.images_done.wait()  # so that a broken one gets a status, even in a stream
+                if reply.streaming and job.error is None:
                     await self._stream(job, send)
                     return
                 while not job.finished:
@@ -59,14 +63,13 @@ class GeneratedResponse(Response):
                 if job.error is not None:
                     raise copy(job.error)
                 if not client_left.done():
-                    content = await self._write(lambda: encode(self._reply.whole()))
+                    content = await self._write(lambda: encode(reply.whole()))
                     await EncodedResponse(content)(scope, receive, send)
             finally:
                 client_left.cancel()
 
     async def _abort_when_client_leaves(self, job: Job, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await client_leaving(receive)
         self._service.abort(job)
 
     async def _write(self, writer: Callable[[], bytes]) -> bytes:
@@ -90,6 +93,11 @@ class GeneratedResponse(Response):
             data = _events([ApiError.of(fault).body()])
         await send(_body(data + _DONE))
         await send(_body(b"", more=False))
+
+
+async def client_leaving(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def _events(chunks: Iterable[Json]) -> bytes:

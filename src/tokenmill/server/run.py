@@ -19,6 +19,7 @@ from tokenmill.engine.sequencer import Sequencer
 from tokenmill.engine.traits import ModelTraits
 from tokenmill.errors import RequestError
 from tokenmill.server.app import build_app
+from tokenmill.server.limits import FILES_HELD
 from tokenmill.server.listening import Listener
 from tokenmill.server.metrics import Metrics
 from tokenmill.server.model import ModelText, ServedModel
@@ -96,6 +97,7 @@ async def _start(
         Sequencer(traits.eos_ids, settings.seed),
         Metrics(model.names[0], ready.stats),
         capacity=ready.info.max_num_seqs + server.max_queued_requests,
+        file_bytes=FILES_HELD * max(settings.max_image_bytes, server.max_body_size),
     )
     return model, service
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from tokenmill.config.settings import Settings
 from tokenmill.engine.process.garbage import settle_garbage
+from tokenmill.engine.process.inbox import Inbox
 from tokenmill.engine.process.lifetime import die_with_parent, inherited_sockets, kill_own_group
 from tokenmill.engine.process.logs import forward_log
 from tokenmill.engine.process.messages import (
@@ -29,7 +30,6 @@ from tokenmill.engine.process.messages import (
     Start,
     Stepped,
 )
-from tokenmill.engine.ranks.link import Link
 from tokenmill.engine.sequencer import each_choice
 from tokenmill.runner.timing import PhaseTimer
 
@@ -44,7 +44,7 @@ logger = logging.getLogger("tokenmill")
 class _Parent:
     def __init__(self) -> None:
         [connection] = inherited_sockets()
-        self.link = Link[Command](connection, Command)
+        self.link = Inbox(connection, Command)
 
     def send(self, notice: Notice) -> None:
         with suppress(ConnectionError):  # then this process is about to end
@@ -53,9 +53,7 @@ class _Parent:
     def commands(self, *, wait: bool) -> Iterator[Command]:
         """Those that have arrived. With `wait`, at least one."""
         try:
-            while wait or self.link.has_message():
-                wait = False
-                yield self.link.receive()
+            yield from self.link.commands(wait=wait)
         except ConnectionError:
             kill_own_group()
 

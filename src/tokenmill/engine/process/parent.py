@@ -23,7 +23,7 @@ from tokenmill.engine.process.messages import (
     Start,
     Stepped,
     Unpacker,
-    pack,
+    pack_in_pieces,
 )
 from tokenmill.engine.process.specs import PackedSpecs
 from tokenmill.engine.traits import ModelTraits
@@ -116,7 +116,7 @@ class EngineProcess(asyncio.Protocol):
 
     def _send(self, command: Command) -> None:
         if not self._transport.is_closing():
-            self._transport.write(pack(command))
+            self._transport.writelines(pack_in_pieces(command))
 
     def _end(self, reason: str) -> None:
         if not self.ended.done():

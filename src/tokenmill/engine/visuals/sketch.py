@@ -17,8 +17,6 @@ from tokenmill.text.messages import Message
 from tokenmill.text.placeholders import unmark
 from tokenmill.text.tokenizer import Tokenizer
 
-_MOST_PIXEL_BYTES = 2**31  # a request goes to another process in one message, of under 4 GiB
-
 
 class Draft(NamedTuple):
     """A prompt whose attachments are yet to be opened. It has a text, or ids, or both."""
@@ -81,10 +79,11 @@ class Sketcher:
         attachments = self._all_of(collector, options)
         if self.recipe is None:
             return Draft(render(messages))
-        spellings = {each.modality: self._spelling(each.modality) for each in attachments}
+        modalities: list[str] = [each.modality for each in attachments]
+        spellings = {modality: self._spelling(modality) for modality in modalities}
         text, written = unmark(render(messages, placeholders=spellings), spellings)
         for modality, flags in written.items():
-            if (given := sum(each.modality == modality for each in attachments)) != sum(flags):
+            if (given := modalities.count(modality)) != sum(flags):
                 raise RequestError(
                     f"the chat template wrote {spellings[modality]} {sum(flags)} times for "
                     f"{_counted(given, modality)}: it may not show {modality}s, or not in "
@@ -118,7 +117,9 @@ class Sketcher:
             bound |= zip(indices, attachments, strict=True)
         return Bound(token_ids, dict(sorted(bound.items())))
 
-    def sketch(self, bound: Bound, *, most_tokens: int, limit: str, keep: int | None) -> Sketch:
+    def sketch(
+        self, bound: Bound, *, most_tokens: int, limit: str, keep: int | None = None
+    ) -> Sketch:
         """For open frames. `limit` names `most_tokens`; `keep` is `truncate_prompt_tokens`."""
         token_ids, attachments = bound
         layouts: dict[int, Layout] = {}
@@ -136,11 +137,6 @@ class Sketcher:
             raise RequestError(
                 f"the prompt has {text_tokens} tokens of text and {over}{visual_tokens} of images, "
                 f"but {limit}; {self._advice()}"
-            )
-        if pixel_bytes > _MOST_PIXEL_BYTES:
-            raise RequestError(
-                f"the images have {pixel_bytes} bytes once they are resized, but a request may "
-                f"have {_MOST_PIXEL_BYTES}; {self._advice()}"
             )
         self._check_cut(bound, cut, visual_tokens)
         assembly = Assembly.of(token_ids[cut:], {at - cut: each for at, each in layouts.items()})

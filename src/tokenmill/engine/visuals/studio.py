@@ -19,15 +19,17 @@ AHEAD_BYTES = 256 << 20  # a hundred pictures of 720p
 _MOST_PAINTERS = 8  # each holds one whole image, and a copy or two while it converts and resizes
 
 Outcome = Media | RequestError
+Deliver = Callable[[Outcome], object]
 
 
 class _Commission:
     """One request's pictures. Once they are delivered or unwanted, it holds no image."""
 
-    def __init__(self, sketch: Sketch, deliver: Callable[[Outcome], None]) -> None:
-        self.size = sketch.pixel_bytes
+    def __init__(self, sketch: Sketch, deliver: Deliver) -> None:
+        # However long a video is, it can begin, and leaves room for other requests' images.
+        self.size = min(sketch.pixel_bytes, AHEAD_BYTES // 2)
         self.parts = len(sketch.attachments)
-        self._work: tuple[Sketch, Callable[[Outcome], None]] | None = sketch, deliver
+        self._work: tuple[Sketch, Deliver] | None = sketch, deliver
         self._done: dict[int, list[Picture] | RequestError] = {}
         self._lock = threading.Lock()
 
@@ -85,7 +87,7 @@ class Studio:
         self._held_bytes = 0
         self._lock = threading.Lock()
 
-    def order(self, request: Request, sketch: Sketch, deliver: Callable[[Outcome], None]) -> None:
+    def order(self, request: Request, sketch: Sketch, deliver: Deliver) -> None:
         """`deliver` is called in a painter's thread, unless the request has ended by then."""
         commission = _Commission(sketch, deliver)
         request.on_leaving_line = partial(self._release, commission)
@@ -125,8 +127,8 @@ class Studio:
             if not self._line:
                 return None
             commission = self._line[0][-1]
-            if self._begun and self._held_bytes + commission.size > AHEAD_BYTES:
-                return None  # one that is larger than the budget goes alone
+            if self._held_bytes + commission.size > AHEAD_BYTES:
+                return None
             heapq.heappop(self._line)
             self._begun.add(commission)
             self._held_bytes += commission.size

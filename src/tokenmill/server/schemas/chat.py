@@ -11,6 +11,13 @@ from tokenmill.server.schemas.base import Body, Items, expecting
 from tokenmill.server.schemas.generation import GenerationFields
 from tokenmill.text.replies import Tool, ToolUse
 
+_PARTS = (
+    'A string, or a list of parts: {"type": "text", "text": ...}, '
+    '{"type": "image_url", "image_url": {"url": ..., "detail": ...}}, '
+    '{"type": "video", "video": [URL, ...], "fps": ...} or '
+    '{"type": "video_url", "video_url": {"url": "data:video/jpeg;base64,FRAME,FRAME,..."}}.'
+)
+
 
 class FunctionCall(Body):
     name: str
@@ -29,7 +36,7 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"]
     content: Annotated[
         str | Items[dict[str, Any]] | None, expecting("a string or a list of parts")
-    ] = None
+    ] = Field(None, description=_PARTS)
     tool_calls: Items[ToolCall] = Field([])
     tool_call_id: str | None = None
     function_call: FunctionCall | None = None
@@ -37,7 +44,7 @@ class Message(Body):
     @property
     def text(self) -> str:
         if isinstance(self.content, list):
-            return "\n".join(str(part.get("text", "")) for part in self.content)
+            return "\n".join(str(part["text"]) for part in self.content if "text" in part)
         return self.content or ""
 
 
@@ -73,7 +80,7 @@ class AllowedToolsChoice(Body):
 
 
 class Conversation(Body):
-    """All that decides the text of a chat's prompt."""
+    """All that decides a chat's prompt."""
 
     messages: Items[Message] = Field(min_length=1)
     tools: Items[ToolDefinition] = Field([], max_length=MAX_TOOLS)
@@ -84,6 +91,9 @@ class Conversation(Body):
     add_special_tokens: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
+    mm_processor_kwargs: dict[str, Any] | None = Field(
+        None, description="How this request's images are resized, such as max_pixels."
+    )
     reasoning_effort: str | None = None
     verbosity: str | None = None
 

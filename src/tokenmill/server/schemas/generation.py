@@ -21,7 +21,8 @@ UNSUPPORTED = {
     "use_beam_search": "there is no beam search",
     "logits_processors": "use logit_bias, bad_words or structured_outputs",
     "prompt_embeds": "a prompt is text or token ids",
-    "mm_processor_kwargs": "the model takes only text",
+    "mm_processor_kwargs": "images go in a chat's messages",
+    "multi_modal_data": "images go in a chat's messages, as image_url parts",
     "lora_request": "LoRA adapters are not loaded",
     "kv_transfer_params": "prefill and decode are not split between servers",
     "disaggregated_params": "prefill and decode are not split between servers",
@@ -128,8 +129,10 @@ class GenerationFields(Body):
     @classmethod
     def _refuse_unsupported(cls, given: dict[str, Any]) -> dict[str, Any]:
         for name, why in UNSUPPORTED.items():
+            if given.get(name) is None or name in cls.model_fields:
+                continue
             # An empty web_search_options asks for a search with the default options.
-            if given.get(name) or (name == "web_search_options" and given.get(name) is not None):
+            if given[name] or name == "web_search_options":
                 raise ApiError(400, f"{name} is not supported: {why}", param=name)
         return given
 
