@@ -52,7 +52,7 @@ def draw_requests(frontend: Frontend, workload: RandomWorkload) -> list[Request]
     info, tokenizer, recipe = (
         frontend.info,
         frontend.tokenizer,
-        getattr(frontend.preparer, "recipe", None),
+        frontend.preparer.recipe,
     )
     marks: set[int] = set()
     for modality in ("image", "video"):
