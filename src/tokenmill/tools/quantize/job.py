@@ -13,7 +13,7 @@ from tokenmill.config.files import read_bytes
 from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError, TokenmillError
 from tokenmill.layers.rope import longest_context
-from tokenmill.models.factory import has_latent_cache
+from tokenmill.models.factory import FAMILIES, has_latent_cache
 from tokenmill.runner.device import check_machine
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.tools.corpus import Corpus, Sample
@@ -49,6 +49,7 @@ class Written:
     numbers: str  # in words
     layers: list[FusedLayer]
     unfit: list[str]  # modules whose shape the format cannot hold
+    has_tower: bool
     calibration: Sample | None
     bytes_before: int
     bytes_after: int
@@ -65,7 +66,8 @@ class QuantizeJob:
         self._calibrates_inputs = self._scheme.calibrates_inputs and bool(recipe.calibration)
         self._device = check_machine(settings)
         self._source = Source(model, settings)
-        if recipe.kv_cache and has_latent_cache(self._source.config):
+        text = self._source.text_config
+        if recipe.kv_cache and text.model_type in FAMILIES and has_latent_cache(text):
             raise ModelError(
                 "--kv-cache does not apply to this model, which caches latents and needs no scales "
                 "for them: leave it out, and run the result with --kv-cache-dtype fp8"
@@ -80,19 +82,19 @@ class QuantizeJob:
         with TensorFiles(source.folder) as files:
             found = survey(source.config, files)
             layers, unfit = self._sort_by_fit(found)
-            _warn_of_unstacking(found, source.config.model_type)
+            _warn_of_unstacking(found, source.text_config.model_type)
             conversion = Conversion(found.tensors, scheme, layers)
             self._destination.check_room(conversion.least_bytes)
             conversion.check_weights()
             peaks = self._calibrate(found)
             with self._destination.writing() as folder, computing_on(self._device):
                 write_shards(folder, self._tensors(conversion, peaks))
-                plain = dict.fromkeys(["lm_head", *unfit, *conversion.plain_modules])
-                self._write_small_files(folder, ignore=list(plain))
+                plain = ["lm_head", *unfit, *conversion.plain_modules]
+                self._write_small_files(folder, ignore=_exclusions(plain, found.towers))
         numbers = scheme.describe(calibrated=self._calibrates_inputs)
         numbers += ", FP8 KV cache" if self._recipe.kv_cache else ""
         sizes = map(_weight_bytes, (source.folder, self._destination.path))
-        return Written(numbers, layers, unfit, self._calibration, *sizes)
+        return Written(numbers, layers, unfit, bool(found.towers), self._calibration, *sizes)
 
     def measure(self, written: Written) -> Quality | None:
         """None if it was not asked for, or cannot be had here; a warning then says why."""
@@ -141,8 +143,8 @@ class QuantizeJob:
     def _sample(self, corpus: Corpus, tokens: int, without: Sample | None = None) -> Sample:
         return corpus.sample(
             self._tokenizer,
-            vocab_size=self._source.config.vocab_size,
-            length=min(SEQUENCE_TOKENS, longest_context(self._source.config)),
+            vocab_size=self._source.text_config.vocab_size,
+            length=min(SEQUENCE_TOKENS, longest_context(self._source.text_config)),
             most_tokens=tokens,
             without=without.sequences if without else (),
         )
@@ -197,6 +199,13 @@ class QuantizeJob:
             copy = folder / path.relative_to(self._source.folder)
             copy.parent.mkdir(exist_ok=True)
             copy.write_bytes(read_bytes(path))
+
+
+def _exclusions(plain: list[str], towers: list[str]) -> list[str]:
+    """A tower goes by a pattern, as loaders hold it under other parents than the files do."""
+    inside = tuple(f"{tower}." for tower in towers)
+    patterns = [rf"re:(.*\.)?{tower.rpartition('.')[2]}\..*" for tower in towers]
+    return [*dict.fromkeys(name for name in plain if not name.startswith(inside)), *patterns]
 
 
 def _warn_of_unstacking(found: Survey, model_type: str) -> None:

@@ -16,6 +16,7 @@ def format_written(written: Written, folder: Path) -> str:
     count = sum(len(layer.modules) for layer in written.layers)
     paths = " ".join(layer.path for layer in written.layers)
     kept = ", ".join(["embeddings", *(name for sign, name in _ALSO_KEPT.items() if sign in paths)])
+    kept += ", the vision tower" if written.has_tower else ""
     rows = {
         "Wrote": str(folder),
         "Format": written.numbers,

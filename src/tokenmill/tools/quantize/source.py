@@ -31,8 +31,11 @@ class Source:
         self.config = load_config(
             folder, overrides=None, trust_remote_code=settings.trust_remote_code
         )
+        self.text_config = self.config.get_text_config()
         self.config_json = read_json(folder / "config.json")
-        signs = [f"{key} in config.json" for key in _QUANTIZATION_KEYS if self.config_json.get(key)]
+        parts = self.config_json, self.config_json.get("text_config") or {}
+        keys = [key for part in parts for key in _QUANTIZATION_KEYS if part.get(key)]
+        signs = [f"{key} in config.json" for key in keys]
         signs += [name for name in OWN_FILES if (folder / name).exists()]
         if signs:
             raise ModelError(
@@ -51,7 +54,7 @@ class Source:
             logger.warning("the model's licence and card may be left out: %s", error)
 
     def companions(self) -> list[Path]:
-        """The tokenizer, chat templates, generation config, licence and the like."""
+        """The tokenizer, chat templates, processors, generation config, licence and the like."""
 
         def matches(path: Path, patterns: list[str]) -> bool:
             return any(fnmatch(path.name, pattern) for pattern in patterns)

@@ -19,7 +19,7 @@ from tokenmill.layers.attention import PagedAttention
 from tokenmill.layers.experts import Experts
 from tokenmill.layers.linear import Linear
 from tokenmill.models.base import CausalLM
-from tokenmill.models.factory import read_model
+from tokenmill.models.factory import VISION_FAMILIES, read_model
 from tokenmill.quant.description import Quantization
 from tokenmill.quant.experts.in_turn import ExpertsInTurn
 from tokenmill.quant.formats.base import LinearWeight
@@ -35,14 +35,16 @@ class FusedLayer:
 
 @dataclass(frozen=True)
 class Survey:
-    linears: list[FusedLayer]  # with each expert's, but neither routers nor the output layer
+    linears: list[FusedLayer]  # with each expert's, but no router, vision tower or output layer
     attentions: dict[int, str]  # the checkpoint's attention modules, by layer
     tensors: Unstacked  # has the weight of each of those modules under its own name
+    towers: list[str]  # the checkpoint's modules that encode images
 
 
 def survey(config: PreTrainedConfig, files: TensorFiles) -> Survey:
     reader = _HollowReader(files)
     model = read_model(config, reader, Quantization())
+    model.vision = None  # it has been checked, and is kept as it is
     linears = [
         FusedLayer(path, reader.modules_in(weight), weight.shape)
         for path, weight in _weights(model)
@@ -54,7 +56,9 @@ def survey(config: PreTrainedConfig, files: TensorFiles) -> Survey:
         for path, module in model.named_modules()
         if isinstance(module, PagedAttention)
     }
-    return Survey(linears, attentions, reader.tensors)
+    vision = VISION_FAMILIES.get(config.model_type)
+    towers = list(filter(reader.has_module, vision.towers)) if vision else []
+    return Survey(linears, attentions, reader.tensors, towers)
 
 
 def first_modules(layers: Sequence[FusedLayer]) -> dict[str, str]:
