@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import queue
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from itertools import filterfalse, islice
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
@@ -14,6 +20,7 @@ from tqdm import tqdm
 from tokenmill.cli.prompts import Prompt
 from tokenmill.cli.results import ResultWriter
 from tokenmill.cli.terminal import tell
+from tokenmill.config.declare import brief
 from tokenmill.errors import RequestError
 
 if TYPE_CHECKING:
@@ -22,6 +29,8 @@ if TYPE_CHECKING:
     from tokenmill.engine.prompts import PreparedRequest
 
 _MOST_MESSAGES = 10
+_FETCHERS = 8
+_MOST_FETCHED = 128  # open requests, when they hold downloaded files
 
 
 class Batch:
@@ -41,6 +50,17 @@ class Batch:
             with tqdm.external_write_mode(sys.stderr):
                 tell(f"error: {problem}")
 
+    def with_their_images(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        """Skips those that name a missing file, which takes no model to find out."""
+        found = []
+        for prompt in prompts:
+            files = (source for source in prompt.sources if isinstance(source, Path))
+            if missing := next(filterfalse(os.path.exists, files), None):
+                self.skip(f"{prompt.where}: found no image {brief(str(missing))}")
+            else:
+                found.append(prompt)
+        return found
+
     def run(
         self,
         frontend: Frontend,
@@ -48,10 +68,15 @@ class Batch:
         prepare: Callable[[Prompt], PreparedRequest],
     ) -> None:
         started = time.monotonic()
-        waiting = self._prepared(prompts, prepare)
         # Enough to keep the engine full, without tokenizing a huge file before the first answer.
         window = 2 * frontend.info.max_num_seqs
-        with tqdm(total=len(prompts), unit="prompt", leave=False, disable=None) as bar:
+        if any(map(_needs_fetching, prompts)):
+            window, requests = min(window, _MOST_FETCHED), _in_threads(prepare, prompts)
+        else:
+            requests = (partial(prepare, prompt) for prompt in prompts)
+        waiting = self._prepared(prompts, requests)
+        bar = tqdm(total=len(prompts), unit="prompt", leave=False, disable=None)
+        with bar, closing(requests):
             try:
                 while self._top_up(frontend, list(islice(waiting, window - len(self._open)))):
                     self._collect(self._finished.get())
@@ -70,11 +95,11 @@ class Batch:
         )
 
     def _prepared(
-        self, prompts: Sequence[Prompt], prepare: Callable[[Prompt], PreparedRequest]
+        self, prompts: Sequence[Prompt], requests: Iterable[Callable[[], PreparedRequest]]
     ) -> Iterator[tuple[Prompt, PreparedRequest]]:
-        for prompt in prompts:
+        for prompt, request in zip(prompts, requests, strict=True):
             try:
-                yield prompt, prepare(prompt)
+                yield prompt, request()
             except RequestError as error:
                 self.skip(f"{prompt.where}: {error}")
 
@@ -99,3 +124,24 @@ class Batch:
         self._writer.write(prompt, result)
         self._written += 1
         self._tokens += sum(len(choice.token_ids) for choice in result.outputs)
+
+
+def _needs_fetching(prompt: Prompt) -> bool:
+    return any(isinstance(each, str) and each[:4].lower() == "http" for each in prompt.sources)
+
+
+def _in_threads(
+    prepare: Callable[[Prompt], PreparedRequest], prompts: Sequence[Prompt]
+) -> Generator[Callable[[], PreparedRequest], None, None]:
+    """A few prompts ahead of the reader, so that their downloads overlap."""
+    pool = ThreadPoolExecutor(_FETCHERS)
+    ahead: deque[Future[PreparedRequest]] = deque()
+    try:
+        for prompt in prompts:
+            ahead.append(pool.submit(prepare, prompt))
+            if len(ahead) > 2 * _FETCHERS:
+                yield ahead.popleft().result
+        while ahead:
+            yield ahead.popleft().result
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,6 +10,8 @@ import typer
 
 from tokenmill.cli.answers import describe_speed, load, stream_answer
 from tokenmill.cli.batch import Batch
+from tokenmill.cli.image_parts import with_images, with_sources
+from tokenmill.cli.images import image_flag, load_images
 from tokenmill.cli.options import ModelArgument, with_sampling, with_settings
 from tokenmill.cli.prompts import (
     STANDARD_STREAM,
@@ -22,8 +25,11 @@ from tokenmill.cli.terminal import show, tell
 from tokenmill.cli.torchrun import take_place_among_ranks
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.errors import SettingsError
+from tokenmill.text.chat import choose_template
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from tokenmill.engine.frontend import Frontend
     from tokenmill.engine.prompts import PreparedRequest
 
@@ -42,6 +48,7 @@ def generate(
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A system message. Implies --chat.")
     ] = None,
+    image: Annotated[list[str] | None, image_flag("shown with every prompt, in a chat")] = None,
     input: Annotated[
         str | None, typer.Option(metavar="FILE", help="One prompt a line, as text or JSONL.")
     ] = None,
@@ -68,7 +75,8 @@ def generate(
     if (resume or overwrite) and output in (None, STANDARD_STREAM):
         raise SettingsError("--resume and --overwrite need --output FILE")
     take_place_among_ranks(settings)
-    prepare = partial(_prepare, chat=chat or system is not None, system=system)
+    images = load_images(image or [], settings)
+    prepare = partial(_prepare, chat=chat or system is not None, system=system, shared=images)
 
     if input is None and output is None:
         _check_text_is_enough(sampling)
@@ -87,16 +95,18 @@ def generate(
         STANDARD_STREAM if output is None else output,
         source,
         prompts,
+        image or [],
         overwrite=overwrite,
         resume=resume,
     ) as (writer, answered):
         batch = Batch(writer)
         for problem in problems:
             batch.skip(problem)
-        if remaining := [each for each in prompts if each.index not in answered]:
+        unanswered = [each for each in prompts if each.index not in answered]
+        if remaining := batch.with_their_images(unanswered):
             with load(model, settings) as llm:
                 batch.run(llm._frontend, remaining, partial(prepare, llm._frontend))
-        else:
+        elif not unanswered:
             tell(f"{output} already holds all {len(answered)} results")
     if batch.skipped:
         raise typer.Exit(1)
@@ -111,18 +121,29 @@ def _check_text_is_enough(params: SamplingParams) -> None:
 
 
 def _prepare(
-    frontend: Frontend, prompt: Prompt, *, chat: bool, system: str | None
+    frontend: Frontend, prompt: Prompt, *, chat: bool, system: str | None, shared: Sequence[Image]
 ) -> PreparedRequest:
+    images = [*shared, *map(prompt.locate, prompt.images)]
     if prompt.field == "messages":
-        messages = prompt.content
-    elif prompt.field == "prompt" and chat:
+        messages = with_sources(prompt.content, prompt.locate)
+    elif prompt.field == "prompt" and (chat or (images and _is_question(frontend, prompt.content))):
         messages = [{"role": "user", "content": prompt.content}]
     else:
-        return frontend.prepare({prompt.field: prompt.content}, prompt.params)
+        attached = {"multi_modal_data": {"image": images}} if images else {}
+        return frontend.prepare({prompt.field: prompt.content, **attached}, prompt.params)
+    messages = with_images(messages, images)
     has_system = isinstance(messages[0], dict) and messages[0].get("role") == "system"
     if system is not None and not has_system:
         messages = [{"role": "system", "content": system}, *messages]
     return frontend.prepare_chat(messages, prompt.params)
+
+
+def _is_question(frontend: Frontend, text: str) -> bool:
+    """Text beside an image is meant for a chat, unless it shows where the image goes."""
+    recipe, tokenizer = frontend.preparer.recipe, frontend.tokenizer
+    if not (recipe and tokenizer and choose_template(tokenizer.hf, None, with_tools=False)):
+        return False
+    return tokenizer.decode([recipe.placeholders["image"]], skip_special_tokens=False) not in text
 
 
 def _stream(frontend: Frontend, request: PreparedRequest, params: SamplingParams) -> None:

@@ -3,11 +3,13 @@
 import difflib
 import logging
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from tokenmill.cli.image_parts import locate_image, with_sources, without_pixels
 from tokenmill.config import files
 from tokenmill.config.declare import brief, options_of
 from tokenmill.config.sampling import SamplingParams
@@ -17,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 STANDARD_STREAM = "-"
 PROMPT_FIELDS = {"prompt": str, "prompt_token_ids": list, "messages": list}
+_IMAGE_FIELDS = ("image", "images")
 _SAMPLING_FIELDS = options_of(SamplingParams)
 
 
@@ -34,6 +37,27 @@ class Prompt:
     content: Any
     params: SamplingParams
     id: Any = None
+    images: Sequence[str] = ()  # as the line names them, beside any in its messages
+    folder: Path = Path()  # which those names are relative to
+
+    def locate(self, name: str) -> Path | str:
+        return locate_image(name, self.folder)
+
+    @property
+    def sources(self) -> list[Path | str]:
+        """All the images and frames that its line names."""
+        names = list(self.images)
+        if self.field == "messages":
+            with_sources(self.content, names.append)
+        return list(map(self.locate, names))
+
+    def echo(self, shared_images: Sequence[str]) -> dict[str, Any]:
+        """What a result repeats of it."""
+        content = self.content
+        if self.field == "messages":
+            content = with_sources(content, without_pixels)
+        images = list(map(without_pixels, [*shared_images, *self.images]))
+        return {self.field: content} | ({"images": images} if images else {})
 
 
 def read_one_prompt(argument: str | None, params: SamplingParams) -> Prompt:
@@ -60,7 +84,7 @@ def read_prompts(
     if input_format is InputFormat.AUTO:
         input_format = _detect_format(source, text)
     if input_format is InputFormat.JSONL:
-        return _read_records(lines, params)
+        return _read_records(lines, params, _folder_of(path))
     return [
         Prompt(index, where, "prompt", line, params) for index, (where, line) in enumerate(lines)
     ], []
@@ -68,6 +92,12 @@ def read_prompts(
 
 def read_standard_input() -> str:
     return files.decode(sys.stdin.buffer.read() if sys.stdin else b"", "standard input")
+
+
+def _folder_of(path: str) -> Path:
+    """That of a pipe, such as /dev/stdin, holds no images."""
+    is_file = path != STANDARD_STREAM and Path(path).is_file() and not path.startswith("/dev/")
+    return Path(path).parent if is_file else Path()
 
 
 def _detect_format(source: str, text: str) -> InputFormat:
@@ -80,14 +110,15 @@ def _detect_format(source: str, text: str) -> InputFormat:
 
 
 def _read_records(
-    lines: list[tuple[str, str]], params: SamplingParams
+    lines: list[tuple[str, str]], params: SamplingParams, folder: Path
 ) -> tuple[list[Prompt], list[str]]:
     prompts, problems = [], []
     ignored: set[str] = set()
     for index, (where, line) in enumerate(lines):
         try:
             record = files.parse_json_line(line, where)
-            prompts.append(_read_record(index, where, record, params, ignored))
+            prompt = _read_record(index, where, record, params, ignored)
+            prompts.append(replace(prompt, folder=folder))
         except FileError as error:
             if index == 0 and not line.rstrip().endswith("}"):
                 raise  # a file of another form, such as indented JSON, not a slip in one line
@@ -115,6 +146,7 @@ def _read_record(
     if not isinstance(content, PROMPT_FIELDS[field]) or not content:
         expected = "string" if field == "prompt" else "list"
         raise FileError(f"{where}: {field} must be a non-empty {expected}, not {brief(content)}")
+    images = [name for key in _IMAGE_FIELDS for name in _names(record.pop(key, []), key, where)]
 
     ignored.update(key for key in record if key not in ignored and not _is_about_sampling(key))
     overrides = {key: _unquoted(key, record[key]) for key in record if key not in ignored}
@@ -122,7 +154,14 @@ def _read_record(
         params = replace(params, **overrides) if overrides else params
     except RequestError as error:
         raise FileError(f"{where}: {error}") from None
-    return Prompt(index, where, field, content, params, prompt_id)
+    return Prompt(index, where, field, content, params, prompt_id, images)
+
+
+def _names(value: Any, key: str, where: str) -> list[str]:
+    names = value if isinstance(value, list) else [value] if value != "" else []
+    if not all(isinstance(name, str) and name for name in names):
+        raise FileError(f"{where}: {key} must be a path or a URL, or a list of them")
+    return names
 
 
 def _unquoted(key: str, value: Any) -> Any:

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from tokenmill.cli.prompts import STANDARD_STREAM, Prompt
+from tokenmill.cli.image_parts import locate_image
+from tokenmill.cli.prompts import PROMPT_FIELDS, STANDARD_STREAM, Prompt
 from tokenmill.cli.terminal import reporting_write_failure
 from tokenmill.config import files
 from tokenmill.errors import FileError
@@ -24,13 +25,16 @@ _RECORD_START = b'{"index": '
 
 
 class ResultWriter:
-    def __init__(self, stream: BinaryIO, name: str, *, keep_bytes: int | None = None) -> None:
+    def __init__(
+        self, stream: BinaryIO, name: str, images: Sequence[str], *, keep_bytes: int | None = None
+    ) -> None:
         self._stream = stream
         self._name = name
+        self._images = images
         self._keep_bytes = keep_bytes
 
     def write(self, prompt: Prompt, result: RequestOutput) -> None:
-        line = json.dumps(_record(prompt, result), ensure_ascii=False) + "\n"
+        line = json.dumps(_record(prompt, self._images, result), ensure_ascii=False) + "\n"
         with reporting_write_failure(self._name):
             # Cutting only now means that a run which fails to start leaves the file as it was.
             if self._keep_bytes is not None:
@@ -42,13 +46,22 @@ class ResultWriter:
 
 @contextmanager
 def open_results(
-    output: str, source: str | None, prompts: Sequence[Prompt], *, overwrite: bool, resume: bool
+    output: str,
+    source: str | None,
+    prompts: Sequence[Prompt],
+    images: Sequence[str],
+    *,
+    overwrite: bool,
+    resume: bool,
 ) -> Iterator[tuple[ResultWriter, set[int]]]:
-    """A writer, and the indices of the prompts that the file already answers."""
+    """A writer, and the indices of the prompts that the file already answers.
+
+    `images` names those that go with every prompt.
+    """
     if source is not None and _same_file(source, output):
         raise FileError("the output is the same file as the input; choose another --output")
     if output == STANDARD_STREAM:
-        yield ResultWriter(sys.stdout.buffer, "standard output"), set()
+        yield ResultWriter(sys.stdout.buffer, "standard output", images), set()
         return
 
     path = Path(output)
@@ -62,10 +75,11 @@ def open_results(
                     f"{output} is not empty; add --resume to continue it, "
                     "or --overwrite to replace it"
                 )
-            answered, keep_bytes = _read_answered(path, prompts) if resume else (set(), 0)
+            _check_is_no_image(output, prompts, images)
+            answered, keep_bytes = _read_answered(path, prompts, images) if resume else (set(), 0)
         stream = path.open("ab")
     try:
-        yield ResultWriter(stream, output, keep_bytes=keep_bytes), answered
+        yield ResultWriter(stream, output, images, keep_bytes=keep_bytes), answered
     finally:
         with suppress(OSError):  # every write was flushed, so any failure is already reported
             stream.close()
@@ -80,12 +94,21 @@ def _same_file(source: str, output: str) -> bool:
         written = (
             Path(output).stat() if output != STANDARD_STREAM else os.fstat(sys.stdout.fileno())
         )
-    except OSError:
+    except (OSError, ValueError):
         return False
     return os.path.samestat(read, written) and stat.S_ISREG(read.st_mode)
 
 
-def _read_answered(path: Path, prompts: Sequence[Prompt]) -> tuple[set[int], int]:
+def _check_is_no_image(output: str, prompts: Sequence[Prompt], images: Sequence[str]) -> None:
+    sources = {locate_image(name, Path()) for name in images}
+    sources.update(source for prompt in prompts for source in prompt.sources)
+    if any(isinstance(source, Path) and _same_file(str(source), output) for source in sources):
+        raise FileError(f"{output} is one of the images; choose another --output")
+
+
+def _read_answered(
+    path: Path, prompts: Sequence[Prompt], images: Sequence[str]
+) -> tuple[set[int], int]:
     """The indices answered, and the length of the file's whole lines."""
     data = files.read_bytes(path)
     whole, newline, last = data.rpartition(b"\n")
@@ -97,17 +120,18 @@ def _read_answered(path: Path, prompts: Sequence[Prompt]) -> tuple[set[int], int
         record = files.parse_json_line(line, f"{path}, line {number}")
         index = record.get("index")
         prompt = by_index.get(index) if isinstance(index, int) else None
-        if prompt is None or "outputs" not in record or record.get(prompt.field) != prompt.content:
+        asked = {key: record[key] for key in (*PROMPT_FIELDS, "images") if key in record}
+        if prompt is None or "outputs" not in record or asked != prompt.echo(images):
             raise FileError(f"cannot resume {path}: line {number} does not answer this input")
         answered.add(prompt.index)
     return answered, len(whole + newline)
 
 
-def _record(prompt: Prompt, result: RequestOutput) -> dict[str, Any]:
+def _record(prompt: Prompt, images: Sequence[str], result: RequestOutput) -> dict[str, Any]:
     record: dict[str, Any] = {"index": prompt.index}
     if prompt.id is not None:
         record["id"] = prompt.id
-    record[prompt.field] = prompt.content
+    record |= prompt.echo(images)
     record["num_prompt_tokens"] = len(result.prompt_token_ids)
     if result.prompt_logprobs is not None:
         record["prompt_logprobs"] = [_logprobs(position) for position in result.prompt_logprobs]
