@@ -24,6 +24,7 @@ from rows import Result, ResultLog, attempt, run_in_process
 from torch.profiler import ProfilerActivity, profile
 
 from tokenmill.bench.driver import Run, bench_sampling, draw_requests, run_requests
+from tokenmill.bench.figures import elapsed
 from tokenmill.bench.workload import RandomImages, RandomWorkload, Request
 from tokenmill.engine.frontend import Frontend
 from tokenmill.llm import LLM
@@ -53,15 +54,10 @@ def run(frontend: Frontend, requests: Sequence[Request], concurrency: int, warmu
     return run_requests(frontend, requests, sampling, concurrency=concurrency, warmup=warmup)
 
 
-def seconds_of(timed: Run) -> float:
-    each = timed.measurements
-    return max(m.finished for m in each) - min(m.submitted for m in each)
-
-
 def describe(timed: Run) -> Result:
     each = timed.measurements
     assert not any(m.cached_len for m in each)
-    rate = sum(m.output_len for m in each) / seconds_of(timed)
+    rate = sum(m.output_len for m in each) / elapsed(each)
     first_ms = 1000 * sum(m.first_token - m.submitted for m in each) / len(each)
     decode = sum(m.output_len - 1 for m in each) / sum(m.finished - m.first_token for m in each)
     summary = f"{rate:8,.1f} tok/s; TTFT {first_ms:.1f} ms, then {decode:.1f} tok/s for each"
@@ -94,7 +90,7 @@ def busy(frontend: Frontend, requests: Sequence[Request]) -> Result:
     for start, stop in spans:
         total += max(0, stop - max(start, reached))
         reached = max(reached, stop)
-    share, result = total / 1e9 / seconds_of(timed), describe(timed)
+    share, result = total / 1e9 / elapsed(timed.measurements), describe(timed)
     return result | {"summary": f"{result['summary']}; the GPU is busy {share:.1%}", "busy": share}
 
 

@@ -16,7 +16,7 @@ from tokenmill.kernels.small_matmul import choose_tiles, max_tokens
 
 pytest.importorskip("triton")
 from tests.support.kernel_compile import CARDS
-from tests.support.sass import overwritten_operands
+from tests.support.sass import overwritten_operands, unset_descriptors
 
 # The kernels that only some cards launch.
 ONLY_ON = {
@@ -58,7 +58,13 @@ def test_kernels_compile_and_fit(capability, extent):
     # Its last sum takes a few. Far more mean that this Triton lays the dot out in another way.
     few_tokens = [each for each in compiled if each["name"] == "_four_bit_few_tokens_kernel"]
     assert max(each["shuffles"] for each in few_tokens) < 40
-    assert [each for each in compiled if each["races"]] == []
+    assert [each for each in compiled if each["races"] or each["unset"]] == []
+
+
+def test_the_check_for_unset_descriptors_sees_one():
+    addition = "/*10*/ UIADD3 UR8, UP0, UR19, 0x20, URZ ;"
+    assert len(unset_descriptors(addition)) == 1
+    assert unset_descriptors(f"/*00*/ ULDC.64 UR18, c[0x0][0x208] ;\n{addition}") == []
 
 
 @pytest.mark.parametrize("pending, faults", [(0, 0), (1, 1)])

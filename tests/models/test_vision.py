@@ -5,6 +5,8 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from safetensors.torch import load_file
 
 from tests.support.checkpoints import (
@@ -57,8 +59,10 @@ def test_qwen_with_images_of_all_sizes_beside_text(qwen, device):
         assert_sees_as_reference(engine, qwen, prompts)
 
 
-@pytest.mark.parametrize("count, fps", [(4, 2.0), (5, 0.7), (6, 30.0), (1, 2.0)])
+@pytest.mark.parametrize("count, fps", [(4, 2.0), (5, 0.7), (8, 3.0), (1, 2.0)])
 def test_qwen_with_a_video(qwen, count, fps):
+    if fps != 2 and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("5.17 rounds the seconds between frames down, unlike 5.27")
     frames = [random_image(60, 90, seed) for seed in range(count)]
     with start(qwen, max_num_batched_tokens=7) as engine:
         assert_sees_as_reference(engine, qwen, [[[1], Video(frames, fps), [2], *ONE_IMAGE]])

@@ -18,7 +18,7 @@ from tests.support.compile_experts import launch_experts
 from tests.support.compile_fp4 import launch_four_bit_experts
 from tests.support.compile_latent import launch_latent_kernels, launch_latent_variants
 from tests.support.kernel_compile import compiling_for
-from tests.support.sass import disassemble, overwritten_operands
+from tests.support.sass import disassemble, overwritten_operands, unset_descriptors
 from tokenmill.checkpoint.reader import RandomReader
 from tokenmill.config.settings import Settings
 from tokenmill.kernels.attention.segments import Segments, choose_tiles, segment_attention
@@ -131,9 +131,9 @@ VARIANTS = [
 
 
 def launch_tower_kernels(variants):
-    kinds = [(torch.bfloat16, 80, True)]
+    kinds = [(torch.bfloat16, 80, False)]
     if variants:
-        kinds = [(torch.bfloat16, 80, False), (torch.float16, 128, True), (torch.float32, 24, True)]
+        kinds = [(torch.bfloat16, 80, True), (torch.float16, 128, True), (torch.float32, 24, True)]
     for dtype, head_size, long in kinds:
         qkv = torch.empty(8, 3, 16, head_size, dtype=dtype)
         rotate(qkv[:, :2].flatten(1, 2), torch.empty(8, head_size))
@@ -147,11 +147,13 @@ def skipped_matmul(x, weight, bias=None):
 
 def describe(kernel):
     ptx = kernel.asm["ptx"]
+    sass = disassemble(kernel) if "wgmma" in ptx else ""
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "shuffles": ptx.count("shfl."),
-        "races": len(overwritten_operands(disassemble(kernel))) if "wgmma" in ptx else 0,
+        "races": len(overwritten_operands(sass)),
+        "unset": len(unset_descriptors(sass)),
     }
 
 

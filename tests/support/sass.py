@@ -1,4 +1,4 @@
-"""A check of Hopper's machine code for a race that results show only now and then."""
+"""Checks of Hopper's machine code for assemblers' faults that results show only now and then."""
 
 import re
 import subprocess
@@ -46,11 +46,29 @@ def overwritten_operands(sass):
     return faults
 
 
+def unset_descriptors(sass):
+    """The instructions that add to a uniform register which nothing has written yet.
+
+    CUDA 12.8 leaves out a matmul's descriptor if another of a different layout has its address.
+    """
+    written, faults = set(), []
+    for found in _INSTRUCTION.finditer(sass):
+        name, numbers = found[1], [int(each) for each in re.findall(r"\bUR(\d+)", found[2])]
+        if name.startswith("UIADD3") and not written.issuperset(numbers[1:]):
+            faults.append(found[0])
+        if numbers and re.match(r"(U?P\w+, )?UR", found[2]):
+            written.update(range(numbers[0], numbers[0] + _width(name)))
+    return faults
+
+
 def _written(name, operands):
     if name.startswith("LDSM"):
         return _registers(operands[0], int(name[-1]) if name[-1] in "24" else 1)
-    count = 4 if ".128" in name else 2 if re.search(r"\.64|WIDE|CS2R", name) else 1
-    return _registers(operands[0], count)
+    return _registers(operands[0], _width(name))
+
+
+def _width(name):
+    return 4 if ".128" in name else 2 if re.search(r"\.64|WIDE|CS2U?R", name) else 1
 
 
 def _registers(operand, count):

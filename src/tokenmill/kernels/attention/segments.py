@@ -37,9 +37,8 @@ def choose_tiles(head_size: int, dtype: torch.dtype, *, long: bool) -> SegmentTi
     """By the kind of segment and not by the images at hand, so that nothing compiles for them."""
     if dtype.itemsize == 4 or head_size > 128:
         return SegmentTiles(queries=32, keys=32, stages=1, warps=4)
-    if long:
-        return SegmentTiles(queries=128, keys=64, stages=2, warps=8)
-    return SegmentTiles(queries=64, keys=64, stages=1, warps=4)
+    # With one stage a head's two parts would share a buffer, which CUDA 12.8 assembles wrongly.
+    return SegmentTiles(queries=64, keys=64 if long else 32, stages=3, warps=4)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedConfig
@@ -18,6 +19,8 @@ _PREBUILT = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 
 class Idefics3Tower(VisionTower):
+    """Called part by part, as the whole would wait for the device to look for padding."""
+
     def __init__(self, config: PreTrainedConfig, weights: Weights) -> None:
         super().__init__()
         self.patch = config.vision_config.patch_size
@@ -25,16 +28,28 @@ class Idefics3Tower(VisionTower):
         self.embeddings, self.encoder, self.norm = map(
             tower.get_submodule, ("embeddings", "encoder", "post_layernorm")
         )
+        self.convolution = self.embeddings.get_parameter("patch_embedding.weight")
+        self._blank_tiles: dict[int, Tensor] = {}
 
     def forward(self, pictures: Sequence[Tensor]) -> Tensor:
-        """Part by part, as the whole would wait for the device to look for padding."""
-        tiles = torch.cat(list(pictures)).permute(0, 3, 1, 2)
-        side = tiles.shape[-1] // self.patch
-        x = self.embeddings(tiles, tiles.new_ones(len(tiles), side, side, dtype=torch.bool))
+        tiles = torch.cat(list(pictures))
+        side = tiles.shape[1] // self.patch
+        whole = tiles[:, : side * self.patch, : side * self.patch]
+        cut = whole.unflatten(2, (side, -1)).unflatten(1, (side, -1)).permute(0, 1, 3, 5, 2, 4)
+        patches = cut.flatten(3).flatten(1, 2)
+        x = F.linear(patches, self.convolution.flatten(1)) + self._blank_tile(side)
         with sdpa_kernel(_PREBUILT):
             x = self.encoder(inputs_embeds=x).last_hidden_state
         features: Tensor = self.connector(self.norm(x))
         return features.flatten(0, 1)
+
+    def _blank_tile(self, side: int) -> Tensor:
+        """What every tile adds to its patches: the bias, and the positions."""
+        if side not in self._blank_tiles:
+            zeros = self.convolution.new_zeros(1, 3, side * self.patch, side * self.patch)
+            no_padding = zeros.new_ones(1, side, side, dtype=torch.bool)
+            self._blank_tiles[side] = self.embeddings(zeros, no_padding)
+        return self._blank_tiles[side]
 
 
 def _check(config: PreTrainedConfig) -> None:
