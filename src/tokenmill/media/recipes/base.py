@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
-from PIL.Image import Image, Resampling
+from PIL.Image import Image, Resampling, frombuffer
 
 from tokenmill.config.declare import Option, unknown_key
 from tokenmill.config.kinds import Kind
@@ -97,6 +97,23 @@ class Recipe(ABC):
                 f"the engine was started for {self.most_tokens}: raise its own mm_processor_kwargs"
             )
         return changed
+
+
+def stacked(frames: Sequence[Image]) -> np.ndarray:
+    """RGB images of one size -> [frames, height, width, 3].
+
+    `np.asarray` would hold the interpreter throughout, while the engine has kernels to launch.
+    """
+    width, height = size = frames[0].size
+    pixels = np.empty((len(frames), height, width, 3), np.uint8)
+    padded = np.empty((height, width, 4), np.uint8)  # as Pillow keeps them
+    canvas = frombuffer("RGBX", size, padded, "raw", "RGBX", 0, 1)
+    for frame, out in zip(frames, pixels, strict=True):
+        assert (frame.mode, frame.size) == ("RGB", size)
+        canvas.im.paste(frame.im, (0, 0, *size))  # the image's own `paste` would write to a copy
+        for channel in range(3):
+            out[..., channel] = padded[..., channel]
+    return pixels
 
 
 def value_of(values: Mapping[str, Any], path: str, kind: Kind, default: Any) -> Any:

@@ -17,6 +17,7 @@ from tokenmill.media.recipes.base import (
     Recipe,
     Visual,
     pixel_values,
+    stacked,
     value_of,
 )
 
@@ -109,9 +110,9 @@ class Idefics3Recipe(Recipe):
         image = image.resize(scaled, self.resample)
         image = image.resize((columns * side, rows * side), self.resample)
         if rows * columns > 1:
-            grid = np.asarray(image).reshape(rows, side, columns, side, 3)
+            grid = stacked([image]).reshape(rows, side, columns, side, 3)
             yield from (grid[None, row, :, column] for row, column in np.ndindex(rows, columns))
-        yield np.asarray(image.resize((side, side), self.resample))[None]
+        yield stacked([image.resize((side, side), self.resample)])
 
 
 def _tile(name: str) -> str:

@@ -20,6 +20,7 @@ from tokenmill.media.recipes.base import (
     Recipe,
     Visual,
     pixel_values,
+    stacked,
     value_of,
 )
 
@@ -112,9 +113,9 @@ class QwenRecipe(Recipe):
 
     def _cut(self, size: tuple[int, int], frames: Iterable[Image]) -> Iterator[np.ndarray]:
         """A picture may lack frames, as an image does. The tower repeats its last."""
-        resized = (np.asarray(each.resize(size, self.resample)) for each in frames)
+        resized = (each.resize(size, self.resample) for each in frames)
         while group := list(islice(resized, self.frames_per_picture)):
-            yield group[0][None] if len(group) == 1 else np.stack(group)
+            yield stacked(group)
 
 
 def _areas(values: Mapping[str, Any], defaults: Sequence[int]) -> tuple[int, int]:
