@@ -71,3 +71,10 @@ def test_scales_are_calibrated_and_transformers_is_told_to_skip_the_tower(
     for name, module in theirs.named_modules():
         if isinstance(module, torch.nn.Linear):
             assert any(re.match(each, name) for each in patterns) == bool(TOWER.search(name)), name
+
+
+def test_a_calibration_text_with_an_image_is_refused(tokenmill, tmp_path):
+    message = {"role": "user", "content": [{"type": "image", "path": "a.png"}]}
+    (tmp_path / "text.jsonl").write_text(json.dumps({"messages": [message]}))
+    flags = "--format", "nvfp4", "--calibration", "text.jsonl"
+    assert "line 1: has an image" in tokenmill("quantize", "no-model", "out", *flags).err

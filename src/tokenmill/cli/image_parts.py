@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,10 @@ _SOURCE_KEYS = ("image", "image_url", "video", "video_url", "url", "path")
 
 def locate_image(name: str, folder: Path) -> Path | str:
     """As the engine takes it: a file as a Path, since a string must be a URL."""
-    if is_url(name):
-        return name
     if name.lower().startswith(("file:///", "file://localhost/")):
         return Path(unquote(urlsplit(name).path))
+    if is_url(name) or re.match(r"\w+://", name):  # the engine says which schemes it reads
+        return name
     return folder / os.path.expanduser(name)  # noqa: PTH111, as Path's raises for an unknown user
 
 

@@ -18,6 +18,8 @@ from tokenmill.errors import RequestError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_LONGEST_NAME = 300
+
 
 def image_flag(use: str) -> Any:
     return typer.Option(metavar="FILE", help=f"An image's file or URL, {use}. May be repeated.")
@@ -39,7 +41,8 @@ def load_images(names: Sequence[str], settings: Mapping[str, Any]) -> list[Image
         try:
             image = open_image(source, rules).decode()
         except RequestError as error:
-            raise RequestError(f"image {describe(source)}: {error}") from None
+            label = describe(source) if isinstance(source, str) else name[:_LONGEST_NAME]
+            raise RequestError(f"image {label}: {error}") from None
         image.info.clear()  # it is upright now, and its EXIF would have it turned again
         images.append(image)
     return images
