@@ -150,7 +150,7 @@ class Preparer:
                         keep=request.params.truncate_prompt_tokens,
                     )
                     checked = _Checked(request.params, request.constraint)
-                    request = self._fit(request.prompt, sketch.assembly.token_ids, checked)
+                    request = self._fit(request.prompt, sketch.token_ids, checked)
                 requests[index] = replace(request, sketch=sketch)
 
     def _check(self, given: object) -> _Checked:

@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
@@ -64,6 +64,7 @@ class Metrics:
     """Belongs to the event loop."""
 
     def __init__(self, model_name: str, stats: SchedulerStats) -> None:
+        self.held_back: Collection[Request] = ()  # from the engine, until their images are decoded
         self._model_name = model_name
         self._stats = stats
         self._histograms = {
@@ -160,9 +161,10 @@ class Metrics:
     def _readings(self) -> Iterator[tuple[Any, str, str, Sequence[Any]]]:
         stats, gauge, counter = self._stats, GaugeMetricFamily, CounterMetricFamily
         used = 1 - stats.free_pages / stats.total_pages
+        waiting = stats.waiting + sum(len(request.choices) for request in self.held_back)
         queried, hit = stats.prompt_tokens_queried, stats.prompt_tokens_hit
         yield gauge, "num_requests_running", "Sequences in the batch.", [stats.running]
-        yield gauge, "num_requests_waiting", "Sequences in the queue.", [stats.waiting]
+        yield gauge, "num_requests_waiting", "Sequences in the queue.", [waiting]
         yield gauge, "kv_cache_usage_perc", "Pages in use, from 0 to 1.", [used]
         yield gauge, "gpu_prefix_cache_hit_rate", "Hits over queries.", [hit / max(queried, 1)]
         yield counter, "prefix_cache_queries", "Prompt tokens looked up.", [queried]

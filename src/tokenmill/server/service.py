@@ -69,6 +69,7 @@ class Service:
         self.pacer = Pacer()
         self.files = Allowance(file_bytes, "the server holds too many images that wait their turn")
         self._undecoded: dict[Request, int] = {}  # what each holds of `files`
+        metrics.held_back = self._undecoded
         self._studio = Studio()
         self._streams: dict[int, Job] = {}  # by sequence
         self._engine = engine

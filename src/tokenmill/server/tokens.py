@@ -33,7 +33,7 @@ def _tokens_of(model: ServedModel, body: TokenizeRequest, draft: Draft) -> dict[
         bound = model.sketcher.bind(draft, ids)
         limit = f"at most {MAX_COUNTED_TOKENS} are counted"
         sketch = model.sketcher.sketch(bound, most_tokens=MAX_COUNTED_TOKENS, limit=limit)
-        ids = sketch.assembly.token_ids
+        ids = sketch.token_ids
     return {
         "count": len(ids),
         "max_model_len": model.max_model_len,

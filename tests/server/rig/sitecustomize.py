@@ -58,11 +58,12 @@ def rig_rank():
 
 def rig_server():
     """A `cache_salt` of "say:TEXT" makes the model write TEXT. Two others break a request."""
+    from tokenmill.engine.visuals.frames import Frame
     from tokenmill.server.model import ServedModel
     from tokenmill.text.constraint import Constraint
     from tokenmill.text.stop_strings import StopStringFilter
 
-    prepare, push = ServedModel.prepare, StopStringFilter.push
+    prepare, push, decode = ServedModel.prepare, StopStringFilter.push, Frame.decode
 
     def scripted_prepare(model, prompts, params, fields, **options):
         prepared = prepare(model, prompts, params, fields, **options)
@@ -79,7 +80,14 @@ def rig_server():
     def faulty_push(stops, piece, **options):
         return 1 / 0 if "broken text" in stops._stop_strings else push(stops, piece, **options)
 
+    def controlled_decode(frame):
+        (CONTROLS / "decoding").touch()
+        while (CONTROLS / "hold-decoding").exists():
+            time.sleep(0.01)
+        return decode(frame)
+
     ServedModel.prepare, StopStringFilter.push = scripted_prepare, faulty_push
+    Frame.decode = controlled_decode
     watch_collections("server")
 
 

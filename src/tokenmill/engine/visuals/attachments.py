@@ -142,7 +142,7 @@ def _type_of(part: object) -> str | None:
     """None unless it is a visual part. vLLM lets its one key stand for the type."""
     if not isinstance(part, Mapping):
         return None
-    kind = part.get("type") or next((key for key in _PART_TYPES if key in part), None)
+    kind = part.get("type") or next((key for key in _PART_TYPES if part.get(key) is not None), None)
     return kind if isinstance(kind, str) and kind in _PART_TYPES else None
 
 

@@ -39,9 +39,10 @@ class Bound(NamedTuple):
 class Sketch:
     """A prompt with room for its pictures, and all that it takes to make them."""
 
-    assembly: Assembly
-    attachments: list[Attachment]  # as `assembly.placed`
+    token_ids: list[int]
+    attachments: list[Attachment]  # in the prompt's order
     pixel_bytes: int  # once they are made
+    assemble: Callable[[], Assembly]  # thousands may wait, and one is four times its ids' size
 
 
 class Sketcher:
@@ -122,10 +123,10 @@ class Sketcher:
     ) -> Sketch:
         """For open frames. `limit` names `most_tokens`; `keep` is `truncate_prompt_tokens`."""
         token_ids, attachments = bound
-        layouts: dict[int, Layout] = {}
-        visual_tokens = pixel_bytes = 0
-        for index, attachment in attachments.items():
-            layouts[index] = layout = self._lay_out(attachment)
+        visual_tokens = pixel_bytes = counted = 0
+        for attachment in attachments.values():
+            layout = self._lay_out(attachment)
+            counted += 1
             visual_tokens += len(layout.token_ids)
             pixel_bytes += _pixel_bytes(attachment, layout)
             if visual_tokens > most_tokens:  # before the rest takes any memory
@@ -133,14 +134,15 @@ class Sketcher:
         text_tokens = len(token_ids) - len(attachments)
         cut = max(text_tokens + visual_tokens - keep, 0) if keep else 0
         if text_tokens + visual_tokens - cut > most_tokens or visual_tokens > most_tokens:
-            over = "over " * (len(layouts) < len(attachments))
+            over = "over " * (counted < len(attachments))
             raise RequestError(
                 f"the prompt has {text_tokens} tokens of text and {over}{visual_tokens} of images, "
                 f"but {limit}; {self._advice()}"
             )
         self._check_cut(bound, cut, visual_tokens)
-        assembly = Assembly.of(token_ids[cut:], {at - cut: each for at, each in layouts.items()})
-        return Sketch(assembly, list(attachments.values()), pixel_bytes)
+        kept = Bound(token_ids[cut:], {at - cut: each for at, each in attachments.items()})
+        assemble = partial(self._assemble, kept)
+        return Sketch(assemble().token_ids, list(attachments.values()), pixel_bytes, assemble)
 
     def _collector(self, options: Any) -> Collector:
         return Collector(self.recipe, options, self._limits, self.rules.max_frames)
@@ -166,6 +168,10 @@ class Sketcher:
         start = int(token_ids[:1] == [self._bos])
         mentions = [token for each in attachments for token in each.recipe.mention(each.modality)]
         return [*token_ids[:start], *mentions, *token_ids[start:]]
+
+    def _assemble(self, bound: Bound) -> Assembly:
+        layouts = {index: self._lay_out(each) for index, each in bound.attachments.items()}
+        return Assembly.of(bound.token_ids, layouts)
 
     def _lay_out(self, attachment: Attachment) -> Layout:
         first, *others = attachment.frames
