@@ -73,6 +73,11 @@ def test_a_photo_is_turned_upright(format, orientation):
     assert_allclose(shown(file), scene, atol=10 if format in ("JPEG", "AVIF") else 0)
 
 
+def test_a_decoded_image_is_not_turned_again():
+    upright = open_image(encoded(STORED[6](PIXELS), exif=exif(6)), rules()).decode()
+    assert_array_equal(read(upright), PIXELS)
+
+
 @pytest.mark.parametrize("options", [{}, {"compression": "tiff_lzw"}], ids=str)
 def test_a_turned_tiff_is_read_from_disk(options, tmp_path):
     grey = PIXELS[..., 0]

@@ -39,12 +39,10 @@ def load_images(names: Sequence[str], settings: Mapping[str, Any]) -> list[Image
             raise RequestError("the name of an image is empty")
         source = locate_image(name, Path())
         try:
-            image = open_image(source, rules).decode()
+            images.append(open_image(source, rules).decode())
         except RequestError as error:
             label = describe(source) if isinstance(source, str) else name[:_LONGEST_NAME]
             raise RequestError(f"image {label}: {error}") from None
-        image.info.clear()  # it is upright now, and its EXIF would have it turned again
-        images.append(image)
     return images
 
 

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException, HTTPResponse, IncompleteRead, responses
 from io import BufferedIOBase
+from socket import socket
 from string import punctuation
-from typing import Self
+from typing import Self, cast
 from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
 from tokenmill.config.kinds import Domain, Unfit
@@ -90,7 +91,7 @@ def _get(url: str, rules: MediaRules, deadline: Deadline) -> Iterator[HTTPRespon
         client = HTTPConnection(target.host, target.port)
         client.sock = connection
         client.request("GET", target.path, headers=target.headers)
-        with HTTPResponse(client.sock, method="GET") as response:
+        with HTTPResponse(cast(socket, connection), method="GET") as response:
             response.begin()
             yield response
 

@@ -41,7 +41,10 @@ def upright_size(image: Image.Image, orientation: int) -> tuple[int, int]:
 def as_shown(image: Image.Image, orientation: int = _UPRIGHT) -> Image.Image:
     """The image itself, if there is nothing to do. It is never changed."""
     image = _to_rgb(image)
-    return image if orientation == _UPRIGHT else image.transpose(_TURNS[orientation])
+    if orientation != _UPRIGHT:
+        image = image.transpose(_TURNS[orientation])
+        image.info.clear()  # or it would be turned again, were it given back as a source
+    return image
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
