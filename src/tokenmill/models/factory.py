@@ -104,7 +104,7 @@ def check_supported(whole: PreTrainedConfig) -> None:
 
 
 def has_latent_cache(config: PreTrainedConfig) -> bool:
-    return FAMILIES[config.model_type] is build_deepseek
+    return FAMILIES.get(_text_config(config).model_type) is build_deepseek
 
 
 def read_model(

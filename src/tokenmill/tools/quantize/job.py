@@ -13,7 +13,7 @@ from tokenmill.config.files import read_bytes
 from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError, TokenmillError
 from tokenmill.layers.rope import longest_context
-from tokenmill.models.factory import FAMILIES, has_latent_cache
+from tokenmill.models.factory import has_latent_cache
 from tokenmill.runner.device import check_machine
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.tools.corpus import Corpus, Sample
@@ -66,8 +66,7 @@ class QuantizeJob:
         self._calibrates_inputs = self._scheme.calibrates_inputs and bool(recipe.calibration)
         self._device = check_machine(settings)
         self._source = Source(model, settings)
-        text = self._source.text_config
-        if recipe.kv_cache and text.model_type in FAMILIES and has_latent_cache(text):
+        if recipe.kv_cache and has_latent_cache(self._source.text_config):
             raise ModelError(
                 "--kv-cache does not apply to this model, which caches latents and needs no scales "
                 "for them: leave it out, and run the result with --kv-cache-dtype fp8"
