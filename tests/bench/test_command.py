@@ -136,6 +136,7 @@ def test_help_imports_no_torch_and_no_http_library(command):
     assert not packages_imported_by(command, "--help") & unwanted
 
 
+@pytest.mark.slow
 def test_a_benchmark_in_process_imports_no_http_library(model):
     flags = ["--device", "cpu", "--input-len", "4", "--output-len", "2", "--num-requests", "1"]
     imported = packages_imported_by("latency", model, *flags)

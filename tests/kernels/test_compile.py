@@ -39,19 +39,42 @@ def defined_kernels():
     }
 
 
-@pytest.mark.parametrize("extent", ["once", pytest.param("variants", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("capability", CARDS)
-def test_kernels_compile_and_fit(capability, extent):
+# Every card gets every kernel. Its other formats are for sm_89, which has the least shared memory,
+# and for sm_90, whose machine code is searched.
+QUICK = {80: "one", 89: "usual", 90: "usual", 100: "one"}
+SLOW = [(80, "usual"), (100, "usual"), *((capability, "variants") for capability in CARDS)]
+
+
+def compile_all(extents):
+    jobs = [f"{capability}:{extent}" for capability, extent in extents.items()]
     finished = subprocess.run(
-        [sys.executable, "-m", "tests.support.compile_all", str(capability), extent],
+        [sys.executable, "-m", "tests.support.compile_all", *jobs],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
     assert finished.returncode == 0, finished.stderr[-4000:]
-    compiled = json.loads(finished.stdout)
+    return dict(zip(extents, map(json.loads, finished.stdout.splitlines()), strict=True))
 
+
+@pytest.fixture(scope="module")
+def compiled_by_card():
+    return compile_all(QUICK)
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_kernels_compile_and_fit(compiled_by_card, capability):
+    check(compiled_by_card[capability], capability)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability, extent", SLOW)
+def test_more_variants_compile_and_fit(capability, extent):
+    check(compile_all({capability: extent})[capability], capability)
+
+
+def check(compiled, capability):
     expected = {name for name in defined_kernels() if capability in ONLY_ON.get(name, CARDS)}
     assert {each["name"] for each in compiled} == expected
     assert [each for each in compiled if each["shared"] > CARDS[capability].shared_memory] == []

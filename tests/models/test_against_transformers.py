@@ -64,6 +64,12 @@ def case(request, tmp_path_factory):
     return folder, prompts, load_reference(folder)
 
 
+# The real model takes ten seconds a test, so CI gives it only some.
+real_model_is_slow = pytest.mark.parametrize(
+    "case", [*MODELS, pytest.param(SMOLLM, marks=pytest.mark.slow)], indirect=True
+)
+
+
 def check(engine, prompts, reference):
     answers = generate(engine, prompts, NEW_TOKENS)
     for prompt, answer in zip(prompts, answers, strict=True):
@@ -83,13 +89,22 @@ def test_alone_then_on_a_prefix_hit(case, device):
     assert continued.num_cached > len(prompts[0])
 
 
-@pytest.mark.parametrize("budget", [48, 7])
-def test_mixed_batch_in_chunks(case, budget, device):
+def check_mixed_batch(case, device, budget):
     folder, prompts, reference = case
     with start_engine(folder, device, max_num_batched_tokens=budget) as engine:
         check(engine, prompts, reference)
 
 
+def test_mixed_batch_in_chunks(case, device):
+    check_mixed_batch(case, device, budget=48)
+
+
+@real_model_is_slow
+def test_mixed_batch_in_chunks_shorter_than_a_page(case, device):
+    check_mixed_batch(case, device, budget=7)
+
+
+@real_model_is_slow
 def test_forced_preemption(case, device):
     """K3"""
     folder, prompts, reference = case
@@ -102,6 +117,7 @@ def test_forced_preemption(case, device):
     assert stats.free_pages == stats.total_pages
 
 
+@real_model_is_slow
 def test_prompt_logprobs_are_complete_on_a_repeat(case, device):
     """K4"""
     folder, prompts, reference = case

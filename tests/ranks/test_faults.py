@@ -60,7 +60,7 @@ def has_imported_torch(process):
 @pytest.mark.parametrize(
     "count, rank, fault, is_busy, message",
     [
-        (2, 1, "kill", True, "rank 1 was killed"),
+        slow(2, 1, "kill", True, "rank 1 was killed"),
         slow(3, 2, "kill", True, "rank 2 was killed"),
         slow(2, 1, "freeze", True, "rank 1 has not answered"),
         slow(3, 1, "kill", False, "rank 1 was killed"),
@@ -75,7 +75,7 @@ def has_imported_torch(process):
     ],
 )
 def test_a_ranks_fault_ends_the_server_and_is_named(folder, count, rank, fault, is_busy, message):
-    """F4"""
+    """F4. In CI, the ranks that test_launch.py starts anyway are killed and frozen."""
     controls = ["impatient"] if fault == "hang" else []
     with started(folder, count, controls=controls) as (server, ranks), ExitStack() as stack:
         server.connect()

@@ -135,10 +135,17 @@ def test_faults_at_start_up_are_one_line(model_folder, tmp_path):
 
 def test_the_in_process_engine_imports_nothing_of_the_server(model_folder):
     program = f"""
-import sys, tokenmill.bench.benchmark, tokenmill.cli.main
+import contextlib, sys, tokenmill.bench.benchmark, tokenmill.cli.main
 from tokenmill import LLM
 LLM({str(model_folder)!r}, device="cpu").generate("a")
-print({{"fastapi", "starlette", "uvicorn", "msgspec", "aiohttp"}} & set(sys.modules))
+tokenmill.bench.ceilings.CPU_READ_BYTES = 1 << 20
+flags = "--device cpu --input-len 4 --output-len 2 --num-requests 1".split()
+try:
+    with contextlib.redirect_stdout(sys.stderr):
+        tokenmill.cli.main.main(["bench", "latency", {str(model_folder)!r}, *flags])
+except SystemExit as ended:
+    assert ended.code == 0
+print({{"fastapi", "starlette", "uvicorn", "msgspec", "aiohttp", "zmq"}} & set(sys.modules))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "set()\n", done.stderr

@@ -1,11 +1,15 @@
-"""`python -m tests.support.compile_all 90 [variants]`: compile what engines launch on such a GPU.
+"""`python -m tests.support.compile_all 90:usual ...`: compile what engines launch on such GPUs.
 
 Real runners warm up on the CPU, for their smallest and largest step, with their kernels diverted to
-the compiler. Prints what `describe` finds in each kernel as JSON.
+the compiler. Prints a line of JSON for each card, with what `describe` finds in each kernel. After
+the colon, `usual` asks for each kernel in its main formats, `one` for only the first of those, and
+`variants` for many more.
 """
 
 import json
+import multiprocessing
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
@@ -13,11 +17,12 @@ from unittest import mock
 import numpy as np
 import torch
 from transformers import AutoConfig
+from triton.runtime import cache
 
 from tests.support.compile_experts import launch_experts
 from tests.support.compile_fp4 import launch_four_bit_experts
 from tests.support.compile_latent import launch_latent_kernels, launch_latent_variants
-from tests.support.kernel_compile import compiling_for
+from tests.support.kernel_compile import compiling_for, keep_to_first_variants
 from tests.support.sass import disassemble, overwritten_operands, unset_descriptors
 from tokenmill.checkpoint.reader import RandomReader
 from tokenmill.config.settings import Settings
@@ -157,19 +162,31 @@ def describe(kernel):
     }
 
 
-if __name__ == "__main__":
+def compile_for(capability, extent="usual"):
+    """It leaves torch and Triton changed, so it needs a process of its own."""
+    variants = {"one": False, "usual": False, "variants": True}[extent]
+    if extent == "one":
+        keep_to_first_variants()
     torch.nn.functional.linear = skipped_matmul  # slow on a CPU, and its results are not used
     # The FP4 kernel's trial needs results, and here no kernel runs.
     trusting = mock.patch.object(nvfp4_native, "_is_trusted", return_value=True)
     extremes = mock.patch.object(runner, "_doublings", lambda largest: [largest, 1])
-    with trusting, extremes, compiling_for(int(sys.argv[1])) as compiled:
+    with trusting, extremes, compiling_for(int(capability)) as compiled:
         block_sums(torch.empty(1, BLOCK_SIZE))
         swiglu(torch.empty(1, 256))
-        variants = "variants" in sys.argv
         for engine in VARIANTS if variants else EACH_KERNEL:
             engine.warm_up()
         launch_tower_kernels(variants)
         launch_experts(variants)
         launch_four_bit_experts(variants)
         launch_latent_variants() if variants else launch_latent_kernels()
-    print(json.dumps([describe(each) for each in compiled]))
+    return [describe(each) for each in compiled]
+
+
+if __name__ == "__main__":
+    # The forks share the imports, and these two, which take seconds.
+    AutoConfig.for_model("llama")
+    cache.triton_key()
+    for job in sys.argv[1:]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+            print(json.dumps(fork.submit(compile_for, *job.split(":")).result()), flush=True)

@@ -50,3 +50,15 @@ def compiling_for(capability):
     ):
         yield compiled
     launch._installed.cache_clear()
+
+
+def keep_to_first_variants():
+    """From now on, a kernel's first variant stands in for its others."""
+    firsts, warmup = {}, triton.JITFunction.warmup
+
+    def warm_up_once(kernel, *args, **options):
+        if kernel.fn not in firsts:
+            firsts[kernel.fn] = warmup(kernel, *args, **options)
+        return firsts[kernel.fn]
+
+    triton.JITFunction.warmup = warm_up_once
