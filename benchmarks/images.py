@@ -32,7 +32,7 @@ from tokenmill.llm import LLM
 SHAPES = Path(__file__).parent / "shapes"
 FOLDERS = {"fp8": SHAPES / "qwen2.5-vl-7b-fp8", "bf16": SHAPES / "qwen2.5-vl-7b"}
 CONCURRENCY, REQUESTS = 16, 160
-BASELINE_BATCHES = (16, 64, 128, 160)
+BASELINE_BATCHES = (16, 64, 80, 96)  # 128 do not fit in 80 GB
 
 
 def workload(count: int) -> RandomWorkload:
@@ -105,37 +105,39 @@ def engine_process(model: str, rows: Sequence[str], results: Connection) -> None
 
 
 def baseline_process(_: str, rows: Sequence[str], results: Connection) -> None:
-    """In bfloat16. Its images are decoded, resized and uploaded before its clock starts."""
+    """In bfloat16: `generate` alone, and with decoding, resizing and uploading the images."""
     import transformers
     import transformers_baseline as baseline
 
     folder, device = str(FOLDERS["bf16"]), torch.device("cuda")
     auto = transformers.AutoModelForImageTextToText
     model = baseline.load(folder, dtype="bfloat16", device=device, random_weights=True, auto=auto)
-    config, processor = model.config, transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+    config, processor = model.config, transformers.Qwen2VLImageProcessor.from_pretrained(folder)
     requests = workload(REQUESTS).draw(REQUESTS, config.vision_start_token_id)
-    seen = [processor(Image.open(io.BytesIO(r.images[0])), return_tensors="pt") for r in requests]
 
     def inputs_of(count: int) -> dict[str, torch.Tensor]:
-        tokens = [config.image_token_id] * (len(seen[0].pixel_values) // 4)
+        images = [Image.open(io.BytesIO(each.images[0])) for each in requests[:count]]
+        seen = processor(images, return_tensors="pt")
+        tokens = [config.image_token_id] * (len(seen.pixel_values) // count // 4)
         image = [config.vision_start_token_id, *tokens, config.vision_end_token_id]
         ids = torch.tensor([[*image, *each.prompt] for each in requests[:count]])
         inputs = {
             "input_ids": ids,
             "attention_mask": torch.ones_like(ids),
             "mm_token_type_ids": (ids == config.image_token_id).int(),
-            "pixel_values": torch.cat([each.pixel_values.bfloat16() for each in seen[:count]]),
-            "image_grid_thw": torch.cat([each.image_grid_thw for each in seen[:count]]),
+            "pixel_values": seen.pixel_values.bfloat16(),
+            "image_grid_thw": seen.image_grid_thw,
         }
         return {name: each.to(device) for name, each in inputs.items()}
 
     def measure(count: int) -> Result:
         torch.cuda.empty_cache()
-        inputs, length = inputs_of(count), requests[0].output_len
-        started = time.monotonic()
+        started, length = time.monotonic(), requests[0].output_len
+        inputs, prepared = inputs_of(count), time.monotonic()
         baseline.generate(model, inputs, length)
-        rate = count * length / (time.monotonic() - started)
-        return {"summary": f"{rate:8,.1f} tok/s", "output_tok_s": rate}
+        rate, whole = (count * length / (time.monotonic() - t) for t in (prepared, started))
+        summary = f"{rate:8,.1f} tok/s; {whole:,.1f} from the JPEGs"
+        return {"summary": summary, "output_tok_s": rate, "from_files_tok_s": whole}
 
     baseline.generate(model, inputs_of(2), baseline.WARMUP_TOKENS)
     for row in rows:
