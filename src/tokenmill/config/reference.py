@@ -134,7 +134,7 @@ def _values(option: Option) -> str:
     described = [option.kind.expected]
     if isinstance(option.kind, Choice):
         described += [f"{alias} is {to or 'unset'}" for alias, to in option.kind.aliases.items()]
-    described += [f"{value} is unset" for value in option.unset if value is not None]
+    described += [f"{'empty' if v == '' else v} is unset" for v in option.unset if v is not None]
     if None in option.unset:
         described.append("None is no limit")
     return "; ".join(described)
