@@ -92,7 +92,7 @@ class LLM:
         """Starts one request, waiting only to fetch URLs. Keep this LLM until the request ends."""
         request = self._frontend.prepare(prompt, sampling_params)
         for frame in frames_of(request.sketch.attachments if request.sketch else ()):
-            frame.detach()
+            frame.detach(self._frontend.preparer.sketcher.rules)
         return self._frontend.submit([request], streaming=streaming)[0]
 
     @property

@@ -1,7 +1,11 @@
 from collections import Counter
+from dataclasses import replace
+
+import numpy as np
 
 from tokenmill import SamplingParams
 from tokenmill.engine.ranks.dealer import Dealer
+from tokenmill.media.pictures import Media, Picture
 from tokenmill.scheduler.sequence import SequenceSpec
 
 SYSTEM = [1] * 600
@@ -34,3 +38,12 @@ def test_a_conversation_returns_to_the_rank_that_has_it_cached():
         assert dealer.deal(spec(n, first_turns[n] + [7] * 300)) == homes[n]
         dealer.release(n)
     assert homes[5] != 0 and dealer.deal(spec(20, first_turns[5], b"another user")) == 0
+
+
+def test_only_the_same_image_is_a_familiar_prefix():
+    def showing(number, shade):
+        picture = Picture.of(np.full((1, 2, 2, 3), shade, np.uint8), 10, 4)
+        return replace(spec(number, SYSTEM), media=Media([picture]))
+
+    dealer = Dealer(3, follow_prefixes=True)
+    assert [dealer.deal(showing(*each)) for each in enumerate([5, 6, 6])] == [0, 1, 1]

@@ -120,8 +120,10 @@ def test_seeds_and_order_do_not_depend_on_which_worker_ends_first(qwen):
     with open_llm(qwen, seed=7) as llm, painting_by_hand(llm) as painters:
         handles = [llm.generate_async(prompt, params) for prompt in prompts]
         handles[1].result(PATIENCE_S)  # text does not wait
-        assert len(painters.tasks) == 4  # one for each image
-        painters.run_backwards()
+        turns = [llm._frontend._studio._take_turn() for _ in painters.tasks]
+        assert len(turns) == 4  # one for each image
+        for commission, part in reversed(turns):
+            commission.paint(part)
         assert tokens_of(each.result(PATIENCE_S) for each in handles) == tokens_of(expected)
 
 
@@ -138,14 +140,16 @@ def test_a_prepared_request_can_be_submitted_again(llm):
     assert tokens_of([first]) == tokens_of([second])
 
 
-def test_a_caller_may_reuse_its_image_once_the_request_has_started(llm):
+def test_a_caller_may_reuse_its_image_once_the_request_has_started(llm, tmp_path):
     params = greedy(max_tokens=1, logprobs=0)
-    array, image = np.array(square(6)), square(7)
-    [expected] = llm.generate(about(array, image), params)
+    array, image, path = np.array(square(6)), square(7), tmp_path / "frame.png"
+    square(8).save(path)
+    [expected] = llm.generate(about(array, image, path), params)
     with painting_by_hand(llm) as painters:
-        handle = llm.generate_async(about(array, image), params)
+        handle = llm.generate_async(about(array, image, path), params)
         array[:] = 0
         image.close()
+        square(9).save(path)
         painters.run_backwards()
     score = handle.result(PATIENCE_S).outputs[0].cumulative_logprob
     assert score == pytest.approx(expected.outputs[0].cumulative_logprob, abs=1e-4)
@@ -188,6 +192,20 @@ def test_urgent_images_get_by_those_that_wait_but_are_bounded_too(llm, monkeypat
             handle.abort()
         wait_until(lambda: all(each.finished for each in handles))
     assert begun == [1, 2, 2, 3, 4, 4]
+
+
+def test_requests_take_turns_with_the_painters(llm, monkeypatch):
+    """F6: neither a long video nor many images hold up those that come later."""
+    widths, decode = [], Frame.decode
+    monkeypatch.setattr(Frame, "decode", lambda f: (widths.append(f.size[0]), decode(f))[1])
+    video = {"prompt": "a", "multi_modal_data": {"video": [random_image(30, 30)] * 5}}
+    prompts = [video, about(*[random_image(31, 31)] * 2), about(random_image(32, 32))]
+    requests = llm._frontend.preparer.prepare([*prompts, about(square(1))], [SHORT] * 4)
+    with painting_by_hand(llm) as painters:
+        handles = llm._frontend.submit([*requests[:3], replace(requests[3], priority=-1)])
+        painters.run_backwards()
+    assert widths == [56, 30, 30, 31, 32, 30, 30, 31, 30]
+    assert {each.result(PATIENCE_S).outputs[0].finish_reason for each in handles} == {"length"}
 
 
 def test_a_request_that_has_ended_holds_no_image(llm, pixels, monkeypatch):

@@ -204,6 +204,10 @@ def test_the_limit_on_pixels_is_ours_and_not_pillows():
     for side in (10_000, 2**31 - 1):
         with pytest.raises(RequestError, match="max_image_pixels"):
             open_image(claiming(side, side), rules())
+    assert open_image(claiming(65_535, 1), rules()).width == 65_535
+    for size in ((40_000_000, 1), (1, 65_536)):
+        with pytest.raises(RequestError, match="a side of more than 65,535"):
+            open_image(claiming(*size), rules())
 
 
 def test_an_animated_png_gets_no_canvas_before_its_size_is_checked(monkeypatch):

@@ -9,7 +9,7 @@ from tests.support.vision import random_image, write_tiny_idefics3, write_tiny_q
 
 
 def answer(engine, folder):
-    parts = [[[5, 6], random_image(90, 30 * n, n), [7]] for n in (1, 4, 7)] + [[[3, 4]]]
+    parts = [[[5, 6], random_image(170, 30 * n, n), [7]] for n in (1, 4, 7)] + [[[3, 4]]]
     return generate(engine, list(map(Illustrator(folder), parts)), 8)
 
 

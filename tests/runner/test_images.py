@@ -3,9 +3,11 @@
 import gc
 import weakref
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
+from PIL import Image
 
 from tests.runner.test_graphs import PaddedWithoutGraphs
 from tests.support.engines import (
@@ -135,6 +137,36 @@ def test_prompt_logprobs_across_an_image(qwen):
         (answer,) = generate(engine, [prompt], 1, prompt_logprobs=0)
     want = Reference(qwen).logits(parts).log_softmax(dim=1)[range(len(prompt) - 1), prompt[1:]]
     assert list(answer.prompt_logprobs.values()) == pytest.approx(want.tolist(), abs=1e-3)
+
+
+def test_the_same_bytes_in_another_shape_are_another_picture(qwen):
+    """V1"""
+    with start(qwen) as engine:
+        for image in (A, Image.frombytes("RGB", A.size[::-1], A.tobytes())):
+            assert_sees_as_reference(engine, qwen, [[image, [3, 4]]])
+
+
+def test_sequences_with_the_same_image_hold_its_pixels_once(qwen):
+    """V2: they share its pages, so the cache does not bound their number."""
+    with start(qwen) as engine:
+        prompts = [Illustrator(qwen)([image, [3]]) for image in (A, B, A, A)]
+        made = [weakref.ref(each.media.pictures[0].pixels) for each in prompts]
+        ids = [submit(engine, each, 2) for each in prompts]
+        assert [each() is not None for each in made] == [True, True, False, False]
+        first, other, *same = drain(engine, ids)
+    assert same[0].logprobs == pytest.approx(first.logprobs, abs=1e-4) != other.logprobs
+
+
+def test_a_picture_that_never_finds_memory_ends_its_request_alone(qwen, monkeypatch):
+    with start(qwen) as engine:
+        prompts = [BEFORE, Illustrator(qwen)([[3], A, [4]]), AFTER]
+        wanted = [each.tokens for each in generate(engine, prompts[::2], 4)]
+        monkeypatch.setattr(
+            engine._runner.encoder, "encode", Mock(side_effect=torch.OutOfMemoryError)
+        )
+        first, failed, last = generate(engine, prompts, 4)
+    assert "too little free memory to encode" in failed.failure
+    assert [first.tokens, last.tokens] == wanted
 
 
 def test_a_pass_that_runs_out_of_memory_is_done_again(qwen, monkeypatch):

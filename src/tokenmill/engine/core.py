@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
@@ -35,6 +37,7 @@ from tokenmill.text.grammar import Grammars
 logger = logging.getLogger(__name__)
 
 GRAMMAR_WAIT_S = 0.003  # with nothing else to do; short, since new requests wait as long
+_NO_ROOM_TO_ENCODE = "the device has too little free memory to encode an image this large"
 
 
 class Engine:
@@ -91,6 +94,8 @@ class Engine:
         self._guide_maker = GuideMaker(grammars, vocab_size)
         self._masks = Masks(vocab_size)
         self._failures: list[Failure] = []  # not yet reported
+        # Sequences that share an image share its pages, so the cache would not bound their copies.
+        self._pixels: WeakValueDictionary[bytes, np.ndarray] = WeakValueDictionary()
         self.info = EngineInfo(
             device=str(device),
             device_name=device_name(device),
@@ -109,6 +114,8 @@ class Engine:
 
     def add(self, spec: SequenceSpec) -> None:
         """A sequence with a constraint joins the line once that has been compiled."""
+        if spec.media is not None:
+            spec.media.share_pixels(self._pixels)
         if spec.constraint is None:
             self._scheduler.add(spec)
         else:
@@ -198,7 +205,7 @@ class Engine:
                     pending = self._runner.launch(plan)
         except RuntimeError as error:
             # Other ranks would be left in the middle of the step.
-            can_retreat = self._is_alone and self._scheduler.step_tokens > 1
+            can_retreat = self._is_alone and (self._scheduler.step_tokens > 1 or plan.encodings)
             if not (is_out_of_memory(error) and can_retreat):
                 raise
         report = report or self._read_in_flight()
@@ -229,7 +236,12 @@ class Engine:
         return masks
 
     def _retreat(self, plan: StepPlan) -> None:
+        is_hopeless = self._scheduler.step_tokens == 1  # as a picture is encoded whole
         self._scheduler.undo(plan)
+        if is_hopeless:
+            sequence_id = plan.chunks[0].sequence.spec.id
+            self.abort(sequence_id)
+            self._failures.append((sequence_id, _NO_ROOM_TO_ENCODE))
         logger.warning(
             "A step of %d tokens ran out of memory. Running sequences are recomputed, in steps of "
             "%d tokens at first. If this recurs, lower gpu_memory_utilization or "

@@ -17,7 +17,8 @@ from tokenmill.engine.request import Request
 from tokenmill.engine.router import Router
 from tokenmill.engine.sequencer import Sequencer, each_choice
 from tokenmill.engine.thread import EngineThread, Steppable
-from tokenmill.engine.visuals.studio import Outcome, Studio
+from tokenmill.engine.visuals.commission import Outcome
+from tokenmill.engine.visuals.studio import Studio
 from tokenmill.errors import RequestError
 from tokenmill.runner.timing import PhaseTimer
 from tokenmill.scheduler.scheduler import SchedulerStats

@@ -30,14 +30,18 @@ class Assembly:
             done = index + 1
         return cls([*token_ids, *prompt[done:]], placed)
 
-    def pictures(self, visual: int, frames: Iterable[Image]) -> list[Picture]:
-        """Resizes and hashes, which is slow, but mostly leaves the interpreter to other threads."""
+    def pictures(self, visual: int, frames: Iterable[Image], first: int = 0) -> list[Picture]:
+        """Resizes and hashes, which is slow, but mostly leaves the interpreter to other threads.
+
+        The frames may be only some of a video's, from its picture `first` on.
+        """
         start, layout = self.placed[visual]
-        pieces = zip(layout.cut(frames), layout.spans, strict=True)
+        pieces = zip(layout.cut(frames), layout.spans[first:], strict=False)
         return [Picture.of(pixels, start + span.start, len(span)) for pixels, span in pieces]
 
     def media(self, pictures: list[Picture]) -> Media:
         """From the pictures of all visuals, in order."""
+        assert len(pictures) == sum(len(layout.spans) for _, layout in self.placed)
         columns, done, shift = [], 0, 0
         for start, layout in self.placed:
             if (positions := layout.positions) is None:

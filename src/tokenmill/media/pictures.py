@@ -1,7 +1,8 @@
 """A prompt's images and videos, as plain data for the scheduler and the encoder."""
 
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
+from collections.abc import MutableMapping
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from operator import attrgetter
 from typing import Self
@@ -38,6 +39,12 @@ class Media:
     # For RoPE on three axes, int32 [3, n]: each token's positions less its index. The last column
     # is that of the first token after the last picture, and holds for all that follow.
     shifts: np.ndarray | None = None
+
+    def share_pixels(self, by_key: MutableMapping[bytes, np.ndarray]) -> None:
+        """Trades its pixels for equal ones that are held already."""
+        self.pictures[:] = [
+            replace(each, pixels=by_key.setdefault(each.key, each.pixels)) for each in self.pictures
+        ]
 
     def within(self, start: int, stop: int) -> list[Picture]:
         """The pictures that have any of these tokens."""

@@ -23,7 +23,7 @@ from tokenmill.media.reading.opened import OpenImage
 from tokenmill.media.reading.rules import MediaRules
 from tokenmill.media.reading.streams import read_all
 
-__all__ = ["MediaRules", "OpenImage", "describe", "is_remote", "open_image"]
+__all__ = ["MediaRules", "OpenImage", "describe", "is_remote", "open_image", "read_path"]
 
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]{1,15}):", re.IGNORECASE)
 _FILE_NAME = re.compile(r"[^/\\]{1,255}\.\w{2,5}\Z")
@@ -47,6 +47,11 @@ def open_image(source: object, rules: MediaRules) -> OpenImage:
         "an image must be a URL, a Path, a file's bytes, a PIL image or an array, "
         f"not {type(source).__name__}"
     )
+
+
+def read_path(path: Path, rules: MediaRules) -> bytes:
+    with open_path(path, rules) as file:
+        return read_all(file, rules)
 
 
 def is_remote(source: object) -> bool:

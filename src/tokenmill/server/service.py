@@ -13,8 +13,9 @@ from tokenmill.engine.request import Request
 from tokenmill.engine.router import Router
 from tokenmill.engine.sequencer import Sequencer
 from tokenmill.engine.visuals.attachments import frames_of
+from tokenmill.engine.visuals.commission import Outcome
 from tokenmill.engine.visuals.sketch import Sketch
-from tokenmill.engine.visuals.studio import Outcome, Studio
+from tokenmill.engine.visuals.studio import Studio
 from tokenmill.errors import EngineError, RequestError, TokenmillError
 from tokenmill.scheduler.sequence import SequenceSpec
 from tokenmill.server.errors import ApiError

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from PIL.Image import Image
 
 from tokenmill.errors import RequestError
 from tokenmill.media.reading.fetching import fetch
-from tokenmill.media.sources import MediaRules, describe, is_remote, open_image
+from tokenmill.media.sources import MediaRules, describe, is_remote, open_image, read_path
 
 KEPT_BYTES = 1 << 30  # of one batch's files, between their headers and their turn
 _FETCHERS = 16
@@ -55,9 +56,13 @@ class Frame:
         with named(self.name):
             return self._decode()
 
-    def detach(self) -> None:
-        """Copies an array or a PIL image, which its owner may then change or close."""
-        if not isinstance(self._source, str | bytes | os.PathLike | None):
+    def detach(self, rules: MediaRules) -> None:
+        """Copies a file, an array or a PIL image, which its owner may then change or close."""
+        if isinstance(self._source, os.PathLike):
+            if (path := Path(os.fsdecode(self._source))).is_file():  # a pipe has been read
+                with named(self.name):
+                    self._decode = partial(_decode_again, read_path(path, rules), rules, self.size)
+        elif not isinstance(self._source, str | bytes | None):
             image = self.decode().copy()
             self._decode, self._source = lambda: image, None
 
@@ -105,7 +110,7 @@ def named(name: str) -> Iterator[None]:
         raise RequestError(f"{name}: {error}") from None
 
 
-def _decode_again(source: str, rules: MediaRules, size: tuple[int, int]) -> Image:
+def _decode_again(source: str | bytes, rules: MediaRules, size: tuple[int, int]) -> Image:
     opened = open_image(source, rules)
     if (opened.width, opened.height) != size:
         raise RequestError("it has changed its size since it was first fetched")

@@ -5,86 +5,18 @@ import itertools
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 
-from PIL.Image import Image
-
 from tokenmill.engine.request import Request
+from tokenmill.engine.visuals.commission import Commission, Deliver, Part
 from tokenmill.engine.visuals.sketch import Sketch
 from tokenmill.errors import RequestError
-from tokenmill.media.assembly import Assembly
-from tokenmill.media.pictures import Media, Picture
 
 AHEAD_BYTES = 256 << 20  # a hundred pictures of 720p
 _MOST_PAINTERS = 8  # each holds one whole image, and a copy or two while it converts and resizes
 
-Outcome = Media | RequestError
-Deliver = Callable[[Outcome], object]
-
-
-class _Commission:
-    """One request's pictures. Once they are delivered or unwanted, it holds no image."""
-
-    def __init__(self, sketch: Sketch, deliver: Deliver, priority: int) -> None:
-        # A video of any length can begin, and leaves room for other requests' images. Tiny images
-        # take more of the interpreter than of memory, so that thousands would starve the engine.
-        self.size = min(max(sketch.pixel_bytes, AHEAD_BYTES // 1024), AHEAD_BYTES // 2)
-        self.priority = priority
-        self.parts = len(sketch.attachments)
-        self._work: tuple[Sketch, Deliver] | None = sketch, deliver
-        self._done: dict[int, list[Picture] | RequestError] = {}
-        self._assembly: Assembly | None = None
-        self._lock = threading.Lock()
-
-    @property
-    def is_wanted(self) -> bool:
-        return self._work is not None
-
-    def drop(self) -> None:
-        with self._lock:
-            self._work, self._done = None, {}
-
-    def paint(self, part: int) -> None:
-        if (work := self._work) is None:
-            return
-        sketch, _ = work
-        try:
-            self._assembly = self._assembly or sketch.assemble()
-            self.finish(part, self._assembly.pictures(part, self._decoded(sketch, part)))
-        except RequestError as error:
-            self.finish(part, RequestError(str(error)))  # without its frames, which hold pixels
-        except Exception as fault:
-            reason = f"cannot be resized: {type(fault).__name__}: {fault}"
-            self.finish(part, RequestError(f"{sketch.attachments[part].name}: it {reason}"))
-
-    def finish(self, part: int, result: list[Picture] | RequestError) -> None:
-        """The last part to finish delivers them all, or the prompt's first error."""
-        with self._lock:
-            if self._work is None:
-                return
-            self._done[part] = result
-            if len(self._done) < self.parts:
-                return
-            (_, deliver), done = self._work, self._done
-            self._work, self._done = None, {}
-        deliver(self._outcome([done[part] for part in range(self.parts)]))
-
-    def _outcome(self, parts: list[list[Picture] | RequestError]) -> Outcome:
-        pictures: list[Picture] = []
-        for part in parts:
-            if isinstance(part, RequestError):
-                return part
-            pictures += part
-        assert self._assembly is not None
-        return self._assembly.media(pictures)
-
-    def _decoded(self, sketch: Sketch, part: int) -> Iterator[Image]:
-        for frame in sketch.attachments[part].frames:
-            if not self.is_wanted:
-                raise RequestError("the request has ended")
-            yield frame.decode()
+_Line = list[tuple[int, int, Commission]]  # a heap, by priority and then by arrival
 
 
 class Studio:
@@ -92,22 +24,29 @@ class Studio:
 
     Pixels count against the budget until the engine has admitted their request. From then on its
     KV cache bounds them, and the next ones are ready by the time that it has room again.
+
+    Requests that have begun take turns with the painters, so that many or huge images delay
+    another's by only one.
     """
 
     def __init__(self) -> None:
         self.painters: Executor = ThreadPoolExecutor(count_painters(), "tokenmill-painter")
-        self._line: list[tuple[int, int, _Commission]] = []  # by priority, then by arrival
+        self._line: _Line = []
+        self._turns: _Line = []  # those that have begun, and have untaken parts
         self._arrivals = itertools.count()
-        self._begun: set[_Commission] = set()
+        self._begun: set[Commission] = set()
         self._held_bytes: Counter[int] = Counter()  # by priority
         self._lock = threading.Lock()
 
     def order(self, request: Request, sketch: Sketch, deliver: Deliver) -> None:
         """`deliver` is called in a painter's thread, unless the request has ended by then."""
-        commission = _Commission(sketch, deliver, request.prepared.priority)
+        # A video of any length can begin, and leaves room for other requests' images. Tiny images
+        # take more of the interpreter than of memory, so that thousands would starve the engine.
+        size = min(max(sketch.pixel_bytes, AHEAD_BYTES // 1024), AHEAD_BYTES // 2)
+        commission = Commission(sketch, deliver, request.prepared.priority, size)
         request.on_leaving_line = partial(self._release, commission)
         with self._lock:
-            heapq.heappush(self._line, (commission.priority, next(self._arrivals), commission))
+            self._join(self._line, commission)
         self._begin_what_fits()
 
     def close(self) -> None:
@@ -118,7 +57,7 @@ class Studio:
             commission.drop()
         self.painters.shutdown(wait=False)
 
-    def _release(self, commission: _Commission) -> None:
+    def _release(self, commission: Commission) -> None:
         commission.drop()
         with self._lock:
             if commission in self._begun:
@@ -126,30 +65,55 @@ class Studio:
                 self._held_bytes -= Counter({commission.priority: commission.size})
         self._begin_what_fits()
 
-    def _begin_what_fits(self) -> None:
-        while (commission := self._take_next()) is not None:
-            for part in range(commission.parts):
-                try:
-                    self.painters.submit(commission.paint, part)
-                except RuntimeError as error:  # Python is exiting, or out of threads
-                    commission.finish(part, RequestError(f"images cannot be decoded: {error}"))
+    def _join(self, line: _Line, commission: Commission) -> None:
+        heapq.heappush(line, (commission.priority, next(self._arrivals), commission))
 
-    def _take_next(self) -> _Commission | None:
+    def _begin_what_fits(self) -> None:
+        while parts := self._begin_next():
+            for _ in range(parts):
+                try:
+                    self.painters.submit(self._paint_next)
+                except RuntimeError as error:  # Python is exiting, or out of threads
+                    if turn := self._take_turn():
+                        turn[0].finish(turn[1], RequestError(f"images cannot be decoded: {error}"))
+
+    def _paint_next(self) -> None:
+        if turn := self._take_turn():
+            turn[0].paint(turn[1])
+
+    def _take_turn(self) -> tuple[Commission, Part] | None:
         with self._lock:
-            while self._line and not self._line[0][-1].is_wanted:
-                heapq.heappop(self._line)
-            if not (self._line and self._fits(self._line[0][-1])):
+            if not _has_wanted(self._turns):
                 return None
+            _, _, commission = heapq.heappop(self._turns)
+            part = commission.untaken.popleft()
+            if commission.untaken:
+                self._join(self._turns, commission)
+            return commission, part
+
+    def _begin_next(self) -> int:
+        """How many parts that adds."""
+        with self._lock:
+            if not (_has_wanted(self._line) and self._fits(self._line[0][-1])):
+                return 0
             _, _, commission = heapq.heappop(self._line)
             self._begun.add(commission)
             self._held_bytes[commission.priority] += commission.size
-            return commission
+            self._join(self._turns, commission)
+            return len(commission.untaken)
 
-    def _fits(self, commission: _Commission) -> bool:
+    def _fits(self, commission: Commission) -> bool:
         """Urgent requests have as much room again, or they could not get by to preempt others."""
         held, room = self._held_bytes, AHEAD_BYTES - commission.size
         before_it = sum(size for priority, size in held.items() if priority <= commission.priority)
         return before_it <= room and held.total() <= room + AHEAD_BYTES
+
+
+def _has_wanted(line: _Line) -> bool:
+    """Leaves the first of those at its front."""
+    while line and not line[0][-1].is_wanted:
+        heapq.heappop(line)
+    return bool(line)
 
 
 def count_painters() -> int:

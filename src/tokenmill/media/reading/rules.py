@@ -8,6 +8,8 @@ from typing import Self
 from tokenmill.config.settings import Settings
 from tokenmill.errors import RequestError, SettingsError
 
+_LONGEST_SIDE = 65_535  # JPEG's; resizing takes some 50 bytes for each pixel along a side
+
 
 @dataclass(frozen=True, kw_only=True)
 class MediaRules:
@@ -43,6 +45,8 @@ class MediaRules:
             raise RequestError(
                 f"{width}x{height} is more than {self.max_pixels:,} pixels (max_image_pixels)"
             )
+        if max(width, height) > _LONGEST_SIDE:
+            raise RequestError(f"{width}x{height} has a side of more than {_LONGEST_SIDE:,} pixels")
 
     def allows_host(self, host: str) -> bool:
         return not self.domains or any(

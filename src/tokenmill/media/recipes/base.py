@@ -64,6 +64,11 @@ class Recipe(ABC):
         """For OpenAI's `detail: low`."""
 
     @property
+    def frames_together(self) -> int:
+        """Of a video, in each picture."""
+        return 1
+
+    @property
     @abstractmethod
     def most_tokens(self) -> int:
         """Of one picture."""

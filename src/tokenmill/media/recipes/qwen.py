@@ -70,6 +70,10 @@ class QwenRecipe(Recipe):
         return [self.brackets[0], self.placeholders[modality], self.brackets[1]]
 
     @property
+    def frames_together(self) -> int:
+        return self.frames_per_picture
+
+    @property
     def most_tokens(self) -> int:
         least, most = (max(each) / self.side**2 for each in zip(*self.areas.values(), strict=True))
         thinnest = math.sqrt(_MOST_ASPECT * most)  # its short side is rounded up to one token
