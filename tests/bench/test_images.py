@@ -161,7 +161,7 @@ def test_an_image_that_is_cut_short_is_named_by_its_line(frontend):
 def test_a_video_is_a_folder_of_frames_in_the_order_of_their_numbers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "clip").mkdir()
-    for name in ("10.jpg", "9.jpg", ".hidden"):
+    for name in ("10.jpg", "9.jpg", ".hidden", "Thumbs.db"):
         (tmp_path / "clip" / name).touch()
     path = write_dataset(tmp_path / "set", ["clip", "clip/10.jpg", "clip/9.jpg"])
 
@@ -176,7 +176,7 @@ def test_a_video_is_a_folder_of_frames_in_the_order_of_their_numbers(tmp_path, m
     [
         (["absent.png"], "found no 'absent.png'"),
         (["a" * 5000], "found no"),
-        (["."], "cannot read"),
+        (["."], "needs --modality video"),
         ("a.png", "a list of paths"),
         (["clip.mp4"], "folder of its frames"),
     ],
@@ -184,6 +184,12 @@ def test_a_video_is_a_folder_of_frames_in_the_order_of_their_numbers(tmp_path, m
 def test_bad_media_paths_are_named(tmp_path, media_paths, cause):
     with pytest.raises(FileError, match=f"line 1: media_paths: .*{cause}"):
         read_dataset(write_dataset(tmp_path, media_paths))
+
+
+def test_an_image_in_another_field_is_not_left_out(tmp_path):
+    (tmp_path / "set").write_text('{"prompt": "a", "output_tokens": 1, "image": "a.png"}')
+    with pytest.raises(FileError, match="line 1: image is not read"):
+        read_dataset(tmp_path / "set")
 
 
 @pytest.mark.parametrize(

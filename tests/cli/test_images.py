@@ -9,6 +9,7 @@ from PIL import Image
 from tests.support.image_server import serving_images
 from tests.support.vision import QWEN_IMAGE, data_url, file_bytes, random_image, write_tiny_qwen_vl
 from tokenmill import LLM, SamplingParams
+from tokenmill.cli.prompts import InputFormat, read_prompts
 
 EXACT = ("--device", "cpu", "--dtype", "float32", "--temperature", 0, "--max-tokens", 6)
 GREEDY = SamplingParams(temperature=0, max_tokens=6)
@@ -181,3 +182,13 @@ def test_too_many_images_in_the_history_forget_the_oldest(tokenmill, model, repl
 
 def test_a_model_of_text_alone_says_so(tokenmill, tiny):
     assert "takes only text" in tokenmill("generate", tiny, "Hi", "--image", "a.png", *EXACT).err
+
+
+def test_a_line_is_not_answered_without_images_in_another_field(tmp_path):
+    strays = ["image_path", "Image", "video", "multi_modal_data", "mm_processor_kwargs"]
+    lines = [{"prompt": "a", field: "a.png"} for field in strays]
+    beside = {"prompt": "a", "image": "a.png", "image_url": "where it came from"}
+    write_lines(tmp_path / "in.jsonl", *lines, beside, {"prompt": "a", "image_path": ""})
+    prompts, problems = read_prompts(str(tmp_path / "in.jsonl"), InputFormat.JSONL, GREEDY)
+    assert [each.index for each in prompts] == [5, 6]
+    assert all(field in problem for field, problem in zip(strays, problems, strict=True))

@@ -158,7 +158,7 @@ def test_every_spelling_of_a_video(front):
     two = front.prompt("?", video=[([TALL], {"fps": 4}), stack], image=WIDE)
     assert front.shown(two) == "<s>([6])([4])([6][6])?"
     assert [each.fps for each in two.sketch.attachments] == [None, 4, None]
-    parts = {"type": "video", "video": [TALL], "fps": 1}, {"video_url": {"url": url}}
+    parts = {"type": "video", "video": [TALL], "sample_fps": 1}, {"video_url": {"url": url}}
     chat = front.chat(said(parts[0], WIDE, parts[1]))
     assert front.shown(chat) == "<s>user: ([4])([6])([6][6])\nassistant:"
     assert [each.fps for each in chat.sketch.attachments] == [1, None, None]
@@ -263,6 +263,8 @@ def test_what_is_ruled_out_is_refused_before_anything_is_fetched(qwen, front, we
         "it has 0 frames": lambda: front.prompt("a", video=[[]]),
         "takes only 'fps'": lambda: front.prompt("a", video=([url], {"frames_indices": [0]})),
         "fps must be": lambda: front.prompt("a", video=([url], {"fps": 0})),
+        "field 'images', but images go in": lambda: front.chat(said("a") | {"images": ["AAAA"]}),
+        "resized_height": lambda: front.chat(said(part | {"resized_height": 56})),
         "'input_audio'.*only text and": lambda: front.chat(said(part, {"type": "input_audio"})),
     }
     fetched = len(web.requests)

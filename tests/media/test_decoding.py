@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageFile
+from PIL.PngImagePlugin import PngInfo
 
 from tests.media.samples import (
     PIXELS,
@@ -208,6 +209,13 @@ def test_the_limit_on_pixels_is_ours_and_not_pillows():
     for size in ((40_000_000, 1), (1, 65_536)):
         with pytest.raises(RequestError, match="a side of more than 65,535"):
             open_image(claiming(*size), rules())
+
+
+def test_a_png_with_megabytes_of_metadata_is_read():
+    text = PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", "ancestor " * 300_000, zip=True)
+    for more in ({"pnginfo": text}, {"icc_profile": bytes(2 << 20)}):
+        assert_array_equal(read(encoded(PIXELS, **more)), PIXELS)
 
 
 def test_an_animated_png_gets_no_canvas_before_its_size_is_checked(monkeypatch):

@@ -99,6 +99,7 @@ def test_options_of_the_engine_and_of_a_request(tmp_path):
         ({"max_pixels": 784 * 901}, "started for 900"),
         ({"max_pixel": 1}, "did you mean 'max_pixels'"),
         ({"fps": 0}, "fps must be a number"),
+        ({"size": {"longest_egde": 9}}, "did you mean 'longest_edge'"),
         ({"size": 3}, "size must be a mapping"),
         ([], "must be a mapping"),
     ]:
@@ -106,6 +107,18 @@ def test_options_of_the_engine_and_of_a_request(tmp_path):
             recipe.for_request(options)
     with pytest.raises(SettingsError, match="this model takes min_pixels"):
         recipe_of(tmp_path, mm_processor_kwargs={"crop": True})
+
+
+def test_a_request_cannot_ask_for_more_tiles_than_the_engine_has(tmp_path):
+    recipe = recipe_with(tmp_path, "smolvlm", {"size": {"longest_edge": 800}})
+    whole = recipe.for_request({"do_image_splitting": False})
+    assert recipe.for_request({"size": {"longest_edge": 896}}).longest_edge == 896  # still 4 x 4
+    for each, more in [
+        (recipe, {"size": {"longest_edge": 897}}),
+        (whole, {"do_image_splitting": True}),
+    ]:
+        with pytest.raises(RequestError, match="was started for"):
+            each.for_request(more)
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,13 @@ from tokenmill.bench.photos import ImageFile
 from tokenmill.bench.workload import Request, is_url
 from tokenmill.config.declare import brief
 from tokenmill.config.files import read_bytes, read_jsonl
+from tokenmill.config.image_fields import find_image_field
 from tokenmill.errors import FileError
 
 logger = logging.getLogger(__name__)
 
 _VIDEO_SUFFIXES = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".webm")
+_WINDOWS_FILES = ("thumbs.db", "desktop.ini")
 
 
 def read_dataset(path: Path, limit: int | None = None, *, videos: bool = False) -> list[Request]:
@@ -27,6 +29,8 @@ def read_dataset(path: Path, limit: int | None = None, *, videos: bool = False) 
     requests = []
     for number, record in islice(read_jsonl(path), limit):
         request = _parse_request(record, f"{path}, line {number}")
+        if not record.get("media_paths") and (stray := find_image_field(record)):
+            raise FileError(f"{request.origin}: {stray} is not read; list the files in media_paths")
         try:
             requests.append(_with_media(request, record.get("media_paths"), path.parent, videos))
         except FileError as error:
@@ -53,7 +57,9 @@ def _with_media(request: Request, names: object, home: Path, videos: bool) -> Re
             )
         if is_url(name):
             files.append(name)
-        elif (path := _find(name, home)).is_dir() and videos:
+        elif (path := _find(name, home)).is_dir():
+            if not videos:
+                raise FileError(f"{brief(name)} is a folder, which needs --modality video")
             clips.append(_frames_in(path))
         else:
             read_bytes(path, 0)
@@ -73,7 +79,8 @@ def _find(name: str, home: Path) -> Path:
 
 
 def _frames_in(folder: Path) -> list[ImageFile]:
-    frames = [path for path in folder.glob("[!.]*") if path.is_file()]
+    visible = (path for path in folder.glob("[!.]*") if path.name.lower() not in _WINDOWS_FILES)
+    frames = [path for path in visible if path.is_file()]
     if not frames:
         raise FileError(f"{folder} holds no frames")
     return [*sorted(frames, key=_with_padded_numbers)]

@@ -114,7 +114,9 @@ class Conversation:
         turns = self._latest_that_fit(self._turns + _message(text, self.attached))
         request = self._prepare(turns)
         if forgotten := len(self._turns) + 1 - len(turns):
-            tell(f"(the context is full: forgetting the {forgotten} oldest messages)")
+            has_images = any(isinstance(each["content"], list) for each in self._turns)
+            reason = "is full" + ", or has too many images" * has_images
+            tell(f"(the context {reason}: forgetting the {forgotten} oldest messages)")
         [handle] = self._frontend.submit([request], streaming=True)
         shown: list[str] = []
         try:

@@ -39,10 +39,12 @@ def load_images(names: Sequence[str], settings: Mapping[str, Any]) -> list[Image
             raise RequestError("the name of an image is empty")
         source = locate_image(name, Path())
         try:
-            images.append(open_image(source, rules).decode())
+            image = open_image(source, rules).decode()
         except RequestError as error:
             label = describe(source) if isinstance(source, str) else name[:_LONGEST_NAME]
             raise RequestError(f"image {label}: {error}") from None
+        image.filename = describe(source)  # type: ignore[attr-defined]  # for later errors
+        images.append(image)
     return images
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from tokenmill.cli.image_parts import locate_image, with_sources, without_pixels
 from tokenmill.config import files
 from tokenmill.config.declare import brief, options_of
+from tokenmill.config.image_fields import find_image_field
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.errors import FileError, RequestError
 
@@ -147,6 +148,12 @@ def _read_record(
         expected = "string" if field == "prompt" else "list"
         raise FileError(f"{where}: {field} must be a non-empty {expected}, not {brief(content)}")
     images = [name for key in _IMAGE_FIELDS for name in _names(record.pop(key, []), key, where)]
+    if not (images or _names_images(field, content)) and (stray := find_image_field(record)):
+        raise FileError(
+            f"{where}: {stray} is not read; name images in image, or videos in messages"
+        )
+    if "mm_processor_kwargs" in record:
+        raise FileError(f"{where}: give mm_processor_kwargs as a flag, for all lines")
 
     ignored.update(key for key in record if key not in ignored and not _is_about_sampling(key))
     overrides = {key: _unquoted(key, record[key]) for key in record if key not in ignored}
@@ -155,6 +162,13 @@ def _read_record(
     except RequestError as error:
         raise FileError(f"{where}: {error}") from None
     return Prompt(index, where, field, content, params, prompt_id, images)
+
+
+def _names_images(field: str, content: Any) -> bool:
+    names: list[str] = []
+    if field == "messages":
+        with_sources(content, names.append)
+    return bool(names)
 
 
 def _names(value: Any, key: str, where: str) -> list[str]:

@@ -91,16 +91,17 @@ def _plain_content(content: object, index: int, modalities: Collection[str] | No
 
 
 def _plain_part(part: object, index: int, modalities: Collection[str] | None) -> Part:
-    fields = part if isinstance(part, Mapping) else {}
-    kind = fields.get("type", "text")
+    if not isinstance(part, Mapping):
+        raise RequestError(f"each part of message {index} must be a mapping with a 'type'")
+    kind = part.get("type", "text")
     if kind in list(modalities or ()):
         return {"type": kind}
     if kind not in ("text", "refusal"):
-        taken = "text parts" if modalities is None else "text and image_url parts"
+        taken = "text parts" if modalities is None else "text and visual parts"
         raise RequestError(
             f"message {index} has a part of type {kind!r:.40}, but this model takes only {taken}"
         )
-    text = fields.get(kind)
+    text = part.get(kind)
     if not isinstance(text, str):
         raise RequestError(f"the text parts of message {index} must each have a {kind!r} string")
     return {"type": "text", "text": text}

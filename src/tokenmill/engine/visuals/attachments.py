@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.config.declare import brief, unknown_key
+from tokenmill.config.image_fields import find_image_field
 from tokenmill.engine.visuals.frames import Frame, named
 from tokenmill.errors import RequestError
 from tokenmill.media.recipes.base import Modality, Recipe, value_of
@@ -71,7 +72,14 @@ class Collector:
         return [self._without_sources(message, index) for index, message in enumerate(messages)]
 
     def _without_sources(self, message: Message, index: int) -> Message:
-        content = message.get("content") if isinstance(message, Mapping) else None
+        if not isinstance(message, Mapping):
+            return message
+        if stray := find_image_field(message):
+            raise RequestError(
+                f"message {index} has the field {stray!r}, but images go in its content, as in "
+                '[{"type": "image_url", "image_url": {"url": ...}}]'
+            )
+        content = message.get("content")
         if not isinstance(content, list | tuple):
             return message
         parts, before = [], self._counts.copy()
@@ -101,7 +109,8 @@ class Collector:
             else:
                 sources = enumerate(self._frames_of(given))
                 frames = [Frame(each, f"frame {index} of {name}") for index, each in sources]
-                fps = value_of(fields, "fps", FRAME_RATE, None)
+                fps = value_of(fields, "sample_fps", FRAME_RATE, None)  # as qwen-vl-utils has it
+                fps = value_of(fields, "fps", FRAME_RATE, fps)
         self.attachments.append(Attachment(modality, name, frames, recipe, fps))
 
     def _admit(self, modality: Modality) -> Recipe:
@@ -112,10 +121,9 @@ class Collector:
             raise RequestError(f"this model takes no {modality}s")
         self._counts[modality] += 1
         if recipe is None or self._counts[modality] > limit:
-            most = (
-                f"at most {limit} {modality}" + "s" * (limit != 1) if limit else f"no {modality}s"
-            )
-            raise RequestError(f"a request may have {most} (limit_mm_per_prompt)")
+            most = f"at most {limit} {modality}" + "s" * (limit != 1) + " (limit_mm_per_prompt)"
+            none = f"no {modality}s (limit_mm_per_prompt or language_model_only)"
+            raise RequestError(f"a request may have {most if limit else none}")
         return recipe
 
     def _frames_of(self, video: Any) -> Sequence[Any]:
@@ -158,9 +166,13 @@ def _read_part(part: Mapping[str, Any], kind: str) -> tuple[Any, Mapping[str, An
 def _adjusted(recipe: Recipe, fields: Mapping[str, Any]) -> Recipe:
     if sizes := {key: fields[key] for key in _OWN_SIZES if fields.get(key) is not None}:
         recipe = recipe.for_request(sizes)
+    if fields.get("resized_height") or fields.get("resized_width"):
+        raise RequestError("resized_height and resized_width are not read: resize it beforehand")
     detail = fields.get("detail") or "auto"
     if detail not in _DETAILS:
-        raise RequestError(f"detail must be 'auto', 'low' or 'high', not {brief(detail)}")
+        raise RequestError(
+            f"detail must be 'auto', 'low', 'high' or 'original', not {brief(detail)}"
+        )
     return recipe.in_low_detail() if detail == "low" else recipe
 
 

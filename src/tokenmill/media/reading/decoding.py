@@ -63,7 +63,12 @@ def _read_header(file: BinaryIO, format: Format, rules: MediaRules) -> ImageFile
     if format.name == "PNG":
         _check_png_size(file, rules)
     file.seek(0)
-    image = format.reader(file)
+    try:
+        image = format.reader(file)
+    except ValueError as error:
+        if "MAX_TEXT" not in str(error):  # Pillow's limit, which Photoshop's metadata can pass
+            raise
+        image = format.reader(_without_png_metadata(file))
     rules.check_pixels(*image.size)
     if isinstance(image, PngImageFile):
         _scale_transparent_colour(image)
@@ -80,6 +85,19 @@ def _check_png_size(file: BinaryIO, rules: MediaRules) -> None:
         if kind == b"IHDR":
             rules.check_pixels(width, height)
         file.seek(length - 4, SEEK_CUR)
+
+
+def _without_png_metadata(file: BinaryIO) -> BinaryIO:
+    file.seek(0)
+    file, lean = BytesIO(file.read()), BytesIO()  # so that no length can ask for more than there is
+    lean.write(file.read(8))
+    while len(start := file.read(8)) == 8:
+        length, kind = struct.unpack(">I4s", start)
+        rest = file.read(length + 4)
+        if kind not in (b"iCCP", b"iTXt", b"zTXt"):
+            lean.write(start + rest)
+    lean.seek(0)
+    return lean
 
 
 def _scale_transparent_colour(image: PngImageFile) -> None:

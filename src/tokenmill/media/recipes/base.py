@@ -44,6 +44,7 @@ class Recipe(ABC):
     """Plain data, which can go to another process. Every fault is a RequestError."""
 
     OPTIONS: ClassVar[tuple[str, ...]]  # the keys of mm_processor_kwargs
+    SIZE_KEYS: ClassVar[tuple[str, ...]] = ()  # and of its `size`
     HAS_AXES: ClassVar[bool] = False  # whether layouts have positions
 
     placeholders: Mapping[str, int]  # the token that stands for each modality that the model takes
@@ -73,6 +74,11 @@ class Recipe(ABC):
     def most_tokens(self) -> int:
         """Of one picture."""
 
+    @property
+    def most_pictures(self) -> float:
+        """Of one image."""
+        return 1
+
     @abstractmethod
     def blank(self, tokens: int) -> tuple[tuple[int, ...], int]:
         """For warming up: the shape of a picture of about so many tokens, and how many it has."""
@@ -87,21 +93,28 @@ class Recipe(ABC):
             return self
         if not isinstance(options, Mapping):
             raise RequestError("mm_processor_kwargs must be a mapping")
-        for name in options:
-            if name not in self.OPTIONS:
-                unknown = unknown_key("mm_processor_kwargs key", name, self.OPTIONS)
-                raise RequestError(f"{unknown} (this model takes {', '.join(self.OPTIONS)})")
+        _check_keys(options, "mm_processor_kwargs", self.OPTIONS)
+        if isinstance(size := options.get("size"), Mapping):
+            _check_keys(size, "size", self.SIZE_KEYS)
         return self.sized_by(options)
 
     def for_request(self, options: Mapping[str, Any] | None) -> Self:
-        """With a request's own, which must fit the memory that was planned for this recipe."""
+        """With a request's own, which must fit the memory and the work that were planned for."""
         changed = self.with_options(options)
-        if changed.most_tokens > self.most_tokens:
+        asked, allowed = (each.most_tokens * each.most_pictures for each in (changed, self))
+        if asked > allowed:
             raise RequestError(
-                f"mm_processor_kwargs asks for images of up to {changed.most_tokens} tokens, but "
-                f"the engine was started for {self.most_tokens}: raise its own mm_processor_kwargs"
+                f"mm_processor_kwargs asks for images of up to {asked} tokens, but "
+                f"the engine was started for {allowed}: raise its own mm_processor_kwargs"
             )
         return changed
+
+
+def _check_keys(given: Iterable[str], name: str, known: Sequence[str]) -> None:
+    for key in given:
+        if key not in known:
+            unknown = unknown_key(f"{name} key", key, known)
+            raise RequestError(f"{unknown} (this model takes {', '.join(known)})")
 
 
 def stacked(frames: Sequence[Image]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Idefics3 and SmolVLM cut an image into square tiles, and add a small copy of the whole."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,6 +31,7 @@ _BORDER, _PLACEHOLDER = "<fake_token_around_image>", "<image>"
 @dataclass(frozen=True)
 class Idefics3Recipe(Recipe):
     OPTIONS = ("size", "do_image_splitting")
+    SIZE_KEYS = ("longest_edge",)
 
     side: int  # of a tile, in pixels
     tokens_per_tile: int
@@ -65,6 +67,13 @@ class Idefics3Recipe(Recipe):
     @property
     def most_tokens(self) -> int:
         return self.tokens_per_tile
+
+    @property
+    def most_pictures(self) -> float:
+        if self.longest_edge is None:
+            return math.inf if self.splits else 1
+        tiles = math.prod(self._tiles((self.longest_edge, self.longest_edge)))
+        return tiles + (tiles > 1)
 
     def blank(self, tokens: int) -> tuple[tuple[int, ...], int]:
         return (1, self.side, self.side, 3), self.tokens_per_tile

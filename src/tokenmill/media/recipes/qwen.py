@@ -33,6 +33,7 @@ FRAME_RATE = Number(0.01, 1000)
 @dataclass(frozen=True)
 class QwenRecipe(Recipe):
     OPTIONS = ("min_pixels", "max_pixels", "size", "fps")
+    SIZE_KEYS = ("shortest_edge", "longest_edge", "min_pixels", "max_pixels")
     HAS_AXES = True
 
     brackets: Sequence[int]  # the tokens before and after a placeholder
