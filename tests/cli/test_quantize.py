@@ -79,6 +79,7 @@ def edited(model, folder, name, edit):
     [
         ("llama", {"tie_word_embeddings": True}),
         *((family, {}) for family in ("qwen2", "qwen3", "mixtral", "qwen2_moe", "granitemoe")),
+        ("llama4_text", {}),
     ],
 )
 def test_it_writes_the_numbers_of_quantizing_on_load(

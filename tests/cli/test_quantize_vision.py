@@ -8,15 +8,20 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.support.vision import random_image, write_tiny_idefics3, write_tiny_qwen_vl
+from tests.support.vision import (
+    random_image,
+    write_tiny_idefics3,
+    write_tiny_llama4,
+    write_tiny_qwen_vl,
+)
 from tokenmill import LLM, SamplingParams
 from tokenmill.tools.quantize import job
 
 CPU = ("--device", "cpu", "--dtype", "float32")
-TOWER = re.compile("visual|vision_model|connector")
+TOWER = re.compile("visual|vision_model|connector|multi_modal_projector")
 
 
-@pytest.fixture(scope="module", params=[write_tiny_qwen_vl, write_tiny_idefics3])
+@pytest.fixture(scope="module", params=[write_tiny_qwen_vl, write_tiny_idefics3, write_tiny_llama4])
 def model(request, tmp_path_factory):
     return request.param(tmp_path_factory.mktemp("model"))
 
@@ -62,7 +67,8 @@ def test_scales_are_calibrated_and_transformers_is_told_to_skip_the_tower(
 
     assert code == 0, err
     assert "KL divergence" in shown
-    assert sum(name.endswith(".k_scale") for name in load_file(out / "model.safetensors")) == 2
+    layers = AutoConfig.from_pretrained(model).text_config.num_hidden_layers
+    assert sum(name.endswith(".k_scale") for name in load_file(out / "model.safetensors")) == layers
     assert scores_after_an_image(out).isfinite().all()
     ignore = json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
     patterns = [each.removeprefix("re:") for each in ignore if each.startswith("re:")]

@@ -10,6 +10,8 @@ from tests.support.numerics import (
     wanted_input,
 )
 from tests.support.paged import CACHE_FORMATS, fill, plan_step, poisoned_cache
+from tests.support.windows import attended, chunks_of
+from tokenmill.config.window import Window
 from tokenmill.kernels.attention import paged_attention
 from tokenmill.kernels.attention.reference import paged_attention_reference
 from tokenmill.kernels.attention.work import AttentionPlanner
@@ -28,7 +30,7 @@ class Step:
         pages = max(stop for _, stop in self.spans) // options.get("page_size", 16) + 1
         shape = {"rows": len(self.spans), "pages_per_row": pages, "heads": kv_heads, "size": size}
         self.kv = kv = poisoned_cache(cache, dtype, device, **shape, **options)
-        self.firsts = [max(start + 1 - kv.window, 0) if kv.window else 0 for start, _ in self.spans]
+        self.firsts = [attended(start, kv.window).start for start, _ in self.spans]
         self.truth = [fill(kv, row, self.firsts[row], s[1]) for row, s in enumerate(self.spans)]
         self.places, self.work = plan_step(kv, query_heads, dtype, decodes, chunks, PADDING)
         self.query = torch.randn(len(self.places.rows), query_heads, size, device=device).to(dtype)
@@ -46,7 +48,7 @@ class Step:
         for span, first, truth in zip(self.spans, self.firsts, self.truth, strict=True):
             truth = truth.double().repeat_interleave(self.query.shape[1] // self.kv.kv_heads, dim=1)
             for position in range(*span):
-                start = max(position + 1 - self.kv.window, 0) if self.kv.window else 0
+                start = attended(position, self.kv.window).start
                 keys, values = truth[:, :, start - first : position + 1 - first]
                 scores = torch.einsum("hd,hnd->hn", next(queries), keys) * self.scale
                 out.append(torch.einsum("hn,hnd->hd", scores.softmax(-1), values).flatten())
@@ -59,7 +61,7 @@ class Step:
 
 
 @pytest.mark.parametrize("cache", CACHE_FORMATS)
-@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize("window", [None, Window(20), chunks_of(20)])
 def test_reference_matches_the_definition(cache, window):
     step = Step([1, 70, 33, 2500], [(0, 9), (30, 61)], torch.float32, "cpu", cache, window=window)
     assert relative_error(step.reference()[:-PADDING], step.by_the_definition()) < 1e-5
@@ -80,7 +82,7 @@ def test_fp8_cache_before_ada(cache, kernel_device, kernel_dtype):
 
 
 @pytest.mark.parametrize("cache", ["plain", "token scales"])
-@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("window", [None, Window(40), chunks_of(1000)])
 def test_split_decodes_twice_over(cache, window, kernel_device):
     step = Step([7, 1700, 300], [], torch.float16, kernel_device, cache, window=window)
     assert step.work.decode_items[:, 2].max() > 4
@@ -89,10 +91,11 @@ def test_split_decodes_twice_over(cache, window, kernel_device):
     step.check_kernels()
 
 
-@pytest.mark.parametrize("window", [1, 24, 100])
-def test_sliding_window_reads_no_freed_page(window, kernel_device):
-    chunks = [(0, 50), (150, 190)]
-    Step([3, 200], chunks, torch.float16, kernel_device, window=window).check_kernels()
+@pytest.mark.parametrize("window", [*map(Window, [1, 24, 100]), *map(chunks_of, [1, 24, 192])])
+def test_a_window_reads_no_freed_page(window, kernel_device):
+    """L1"""
+    chunks = [(0, 50), (350, 400)]
+    Step([3, 192, 193, 200], chunks, torch.float16, kernel_device, window=window).check_kernels()
 
 
 @pytest.mark.parametrize(

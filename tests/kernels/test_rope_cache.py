@@ -10,7 +10,13 @@ from tokenmill.kernels.attention import paged_attention
 from tokenmill.kernels.fp8 import FP8
 from tokenmill.kernels.launch import posing_as
 from tokenmill.kernels.paged_kv import PagedKV
-from tokenmill.kernels.rope_cache import HeadNorms, rope_and_cache, rope_and_cache_reference
+from tokenmill.kernels.rope_cache import (
+    HeadNorms,
+    Positioning,
+    Sharpening,
+    rope_and_cache,
+    rope_and_cache_reference,
+)
 
 
 def make_step(cache, dtype, device, heads=(4, 2, 32)):
@@ -47,6 +53,22 @@ def test_matches_reference(heads, has_norms, cache, kernel_device, kernel_dtype)
     assert (~got.isnan()).sum() == 2 * 6 * heads[1] * heads[2]  # K5: padding writes nothing
     tolerance = ROUNDING[kernel_dtype] if cache == "plain" else 5e-3  # a few codes round apart
     assert relative_error(got.nan_to_num(), want.nan_to_num()) < tolerance
+
+
+@pytest.mark.parametrize(
+    "positioning", [Positioning("neighbours"), Positioning(None, Sharpening(8, 0.3))]
+)
+def test_other_positionings_match_reference(positioning, kernel_device, kernel_dtype):
+    qkv, rotation, kv, places = make_step("plain", kernel_dtype, kernel_device, (9, 3, 80))
+    norms = positioning.pairs and HeadNorms(*torch.randn(2, 80, device=kernel_device), 0.1)
+    want_kv = deepcopy(kv)
+
+    got = rope_and_cache(qkv, rotation, kv, places, norms, positioning)
+    want = rope_and_cache_reference(qkv, rotation, want_kv, places, norms, positioning)
+
+    assert relative_error(got, want) < ROUNDING[kernel_dtype]
+    got, want = (decoded(each).nan_to_num() for each in (kv, want_kv))
+    assert relative_error(got, want) < ROUNDING[kernel_dtype]
 
 
 @pytest.mark.parametrize("write", [rope_and_cache, rope_and_cache_reference])

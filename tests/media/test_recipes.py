@@ -105,7 +105,7 @@ def test_options_of_the_engine_and_of_a_request(tmp_path):
     ]:
         with pytest.raises(RequestError, match=message):
             recipe.for_request(options)
-    with pytest.raises(SettingsError, match="this model takes min_pixels"):
+    with pytest.raises(SettingsError, match="this model takes max_pixels"):
         recipe_of(tmp_path, mm_processor_kwargs={"crop": True})
 
 
@@ -129,9 +129,40 @@ def test_a_broken_processor_file(tmp_path, processor):
         recipe_with(tmp_path, "qwen2_5_vl", processor)
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm", "llama4"])
 def test_a_recipe_can_go_to_another_process(tmp_path, family):
     recipe = recipe_with(tmp_path, family, {})
     arrived = unpack_recipe(msgspec.msgpack.decode(msgspec.msgpack.encode(pack_recipe(recipe))))
     assert type(arrived) is type(recipe)
     assert json.dumps(asdict(arrived)) == json.dumps(asdict(recipe))
+
+
+def llama4_recipe(folder, **options):
+    tower = {"image_size": 336}
+    transformers.AutoConfig.for_model("llama4", vision_config=tower).save_pretrained(folder)
+    return recipe_of(folder, mm_processor_kwargs=options)
+
+
+def test_llama4_marks_the_rows_and_columns_of_its_tiles(tmp_path):
+    start, end, column, row, whole, tile = 200080, 200081, 200084, 200085, 200090, [200092] * 144
+    recipe = llama4_recipe(tmp_path)
+    small, large = (recipe.lay_out(Visual("image", side, side), None) for side in (336, 337))
+    assert small.token_ids == [start, whole, *tile, end]
+    assert large.token_ids == [start, *[*tile, column, *tile, row] * 2, whole, *tile, end]
+    assert [large.token_ids[each.start : each.stop] for each in large.spans] == [tile] * 5
+
+
+@pytest.mark.parametrize("options", [{}, {"max_patches": 5, "resize_to_max_canvas": True}])
+def test_llama4_tiles_are_its_processors(tmp_path, options):
+    pytest.importorskip("torchvision")
+    recipe, draw = llama4_recipe(tmp_path, **options), random.Random(0)
+    processor = transformers.Llama4ImageProcessor(**options)
+    sizes = [(1, 1), (300, 1), (336, 672), (337, 336), (1280, 720), (20, 3000)]
+    for size in sizes + [(draw.randint(1, 2000), draw.randint(1, 2000)) for _ in range(30)]:
+        image = random_image(*size)
+        want = processor(image, return_tensors="pt")
+        layout = recipe.lay_out(Visual("image", *size), None)
+        got = np.concatenate(list(layout.cut([image]))) * recipe.gain + recipe.bias
+        assert list(recipe._canvas(size)[::-1]) == want.aspect_ratios[0].tolist()
+        # torchvision rounds each of its two passes otherwise, and the result is in bfloat16.
+        np.testing.assert_allclose(got, want.pixel_values.permute(0, 2, 3, 1).float(), atol=0.025)

@@ -28,6 +28,7 @@ MODELS = {
         },
     ),
     "llama, biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama4": ("llama4_text", {}),
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 32}),
     "mistral, window": ("mistral", {"sliding_window": 12}),
     "ministral": (

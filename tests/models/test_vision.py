@@ -27,7 +27,12 @@ from tests.support.seeing import (
     assert_sees_as_reference,
     recipe_of,
 )
-from tests.support.vision import random_image, write_tiny_idefics3, write_tiny_qwen_vl
+from tests.support.vision import (
+    random_image,
+    write_tiny_idefics3,
+    write_tiny_llama4,
+    write_tiny_qwen_vl,
+)
 from tokenmill.errors import ModelError
 from tokenmill.media.assembly import Assembly
 from tokenmill.media.pictures import Picture
@@ -68,9 +73,10 @@ def test_qwen_with_a_video(qwen, count, fps):
         assert_sees_as_reference(engine, qwen, [[[1], Video(frames, fps), [2], *ONE_IMAGE]])
 
 
-@pytest.mark.parametrize("family", ["idefics3", "smolvlm"])
+@pytest.mark.parametrize("family", ["idefics3", "smolvlm", "llama4"])
 def test_transformers_tower(tmp_path, family, device):
-    folder = write_tiny_idefics3(tmp_path, family)
+    is_llama = family == "llama4"
+    folder = write_tiny_llama4(tmp_path) if is_llama else write_tiny_idefics3(tmp_path, family)
     prompts = [ONE_IMAGE, [[3, 4]], [random_image(300, 1, 1), [9], random_image(50, 50, 2), [4]]]
     with start(folder, device, max_num_batched_tokens=50) as engine:
         assert_sees_as_reference(engine, folder, prompts)
@@ -172,7 +178,7 @@ def test_tensors_under_other_releases_names(qwen, tmp_path, names):
         assert_sees_as_reference(engine, qwen, [ONE_IMAGE])
 
 
-@pytest.mark.parametrize("write", [write_tiny_qwen_vl, write_tiny_idefics3])
+@pytest.mark.parametrize("write", [write_tiny_qwen_vl, write_tiny_idefics3, write_tiny_llama4])
 def test_no_tower_is_loaded_if_no_image_is_allowed(tmp_path, write):
     folder = write(tmp_path)
     with start(folder, limit_mm_per_prompt={"image": 0, "video": 0}) as engine:
@@ -180,7 +186,7 @@ def test_no_tower_is_loaded_if_no_image_is_allowed(tmp_path, write):
         assert_sees_as_reference(engine, folder, [[[3, 4, 5]]])
 
 
-@pytest.mark.parametrize("write", [write_tiny_qwen_vl, write_tiny_idefics3])
+@pytest.mark.parametrize("write", [write_tiny_qwen_vl, write_tiny_idefics3, write_tiny_llama4])
 def test_random_weights_with_only_the_language_model_quantized(tmp_path, write, device):
     folder = write(tmp_path)
     with start(folder, device, load_format="dummy", quantization="fp8") as engine:
@@ -188,7 +194,7 @@ def test_random_weights_with_only_the_language_model_quantized(tmp_path, write, 
         tower, cost = engine._runner.model.vision, engine.info.cost
     assert np.isfinite(answer.logprobs).all()
     assert all(getattr(m, "wanted_input", None) is None for m in tower.modules())
-    assert set(cost.layer_flops) == {"fp8"}
+    assert set(cost.layer_flops) == {"fp8"} | ({"float32"} if write is write_tiny_llama4 else set())
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ FP8_GAPS = {
     "ct-llama-fp8-static-kvfp8": 0.055,
     "ct-qwen3-fp8-block": 0.080,
     "hf-qwen3-fp8-finegrained": 0.060,
+    "modelopt-llama4-fp8": 0.065,
     "modelopt-mixtral-fp8": 0.036,
     "ct-qwen3moe-fp8-dynamic": 0.030,
     "hf-qwen3moe-fp8-finegrained": 0.035,

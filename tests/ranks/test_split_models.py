@@ -55,6 +55,7 @@ GAPS = {
     "modelopt-deepseekv3-nvfp4-kvfp8": 0.24,
     "modelopt-llama-fp8-kvfp8": 0.061,
     "modelopt-llama-nvfp4": 0.14,
+    "modelopt-llama4-fp8": 0.065,
     "modelopt-mixtral-fp8": 0.036,
     "modelopt-qwen3moe-nvfp4": 0.14,
 }
@@ -101,7 +102,10 @@ def assert_same_answers(count, folder, prompts, device, **settings):
 
 @pytest.mark.parametrize(
     "family, count",
-    sweep(FAMILIES, [("granitemoe", 4), ("llama", 2), ("deepseek_v2", 2), ("qwen3_moe", 2)]),
+    sweep(
+        FAMILIES,
+        [("granitemoe", 4), ("llama", 2), ("deepseek_v2", 2), ("qwen3_moe", 2), ("llama4_text", 2)],
+    ),
 )
 def test_every_family(family, count, tmp_path, device):
     folder = write_family(tmp_path, family, **{"vocab_size": 251} | FEATURES.get(family, {}))

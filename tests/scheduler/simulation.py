@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 
+from tests.support.windows import attended
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import NO_ROW, SequenceSpec
@@ -11,10 +12,6 @@ VOCAB_SIZE = 11
 
 def rank(sequence):
     return sequence.spec.priority, sequence.spec.id
-
-
-def attended(position, window):
-    return range(0 if window is None else max(0, position - window + 1), position + 1)
 
 
 def cached_value(group, spec, tokens, position):

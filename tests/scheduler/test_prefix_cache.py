@@ -6,6 +6,7 @@ from hashlib import sha256
 import pytest
 
 from tests.scheduler.simulation import Simulation
+from tokenmill.config.window import Window
 
 A, B, C, D = ([token] * 4 for token in range(100, 104))
 TAIL = [7]
@@ -103,7 +104,7 @@ def test_tails_are_evicted_before_heads(groups):
 
 
 def test_a_windowed_group_needs_only_the_pages_in_its_window():
-    sim = Simulation(num_pages=9, windows=(None, 5), max_num_batched_tokens=4)
+    sim = Simulation(num_pages=9, windows=(None, Window(5)), max_num_batched_tokens=4)
     sim.reused(A + B + C + D + A + TAIL)  # the windowed group's first pages get evicted
 
     assert sim.reused(A + B + C + D + A + TAIL) == 20

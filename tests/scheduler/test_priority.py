@@ -6,6 +6,7 @@ import pytest
 
 from tests.scheduler.simulation import Simulation
 from tests.scheduler.test_scheduler import ids, prompt, spans
+from tokenmill.config.window import Window
 from tokenmill.scheduler.sequence import Sequence
 
 
@@ -120,7 +121,7 @@ def test_a_long_prefill_pauses_for_an_urgent_prompt_and_loses_nothing():
 
 def test_a_prefill_that_ends_as_it_makes_room_is_not_preempted_in_that_step():
     """Its last chunk fills pages of the urgent prompt's prefix, which then needs fewer."""
-    sim = Simulation(num_pages=7, page_size=4, windows=(4,), max_num_batched_tokens=16)
+    sim = Simulation(num_pages=7, page_size=4, windows=(Window(4),), max_num_batched_tokens=16)
     sim.add(prompt(0, 6), 3, priority=-1)
     paused = sim.add(prompt(1, 14), 3, priority=1)
     sim.step()

@@ -4,14 +4,16 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.scheduler.simulation import VOCAB_SIZE, Simulation
+from tokenmill.config.window import Window
 from tokenmill.scheduler.geometry import longest_sequence
 
 MAX_LENGTH = 40
 
+windows = st.builds(Window, st.integers(1, 12), slides=st.booleans())
 shapes = st.fixed_dictionaries(
     {
         "page_size": st.sampled_from([4, 2, 1, 8]),
-        "windows": st.lists(st.none() | st.integers(1, 12), min_size=1, max_size=3).map(tuple),
+        "windows": st.lists(st.none() | windows, min_size=1, max_size=3).map(tuple),
         "max_num_batched_tokens": st.sampled_from([7, 16, 64, 3, 1]),
     }
 )

@@ -3,6 +3,8 @@
 import pytest
 
 from tests.scheduler.simulation import Simulation, plain_run
+from tests.support.windows import chunks_of
+from tokenmill.config.window import Window
 from tokenmill.errors import RequestError
 from tokenmill.scheduler.geometry import longest_sequence
 
@@ -181,8 +183,9 @@ def test_preemption_in_the_middle_of_a_prompt(overlap):
     sim.finish()
 
 
-def test_a_window_lets_a_sequence_outgrow_the_pool():
-    sim = Simulation(num_pages=5, page_size=4, windows=(8,), max_num_batched_tokens=8)
+@pytest.mark.parametrize("window", [Window(8), chunks_of(8), chunks_of(7)])
+def test_a_window_lets_a_sequence_outgrow_the_pool(window):
+    sim = Simulation(num_pages=5, page_size=4, windows=(window,), max_num_batched_tokens=8)
     sim.add(prompt(0, 70), 70)
     sim.finish()
 
@@ -196,9 +199,9 @@ def test_a_window_lets_a_sequence_outgrow_the_pool():
         (10, (None,), 40),
         (100, (None,), 99),
         (11, (None, None), 20),
-        (4, (8,), 16),  # 7 old and 8 new positions can lie on five pages
-        (5, (8,), 99),
-        (15, (None, 8), 40),
+        (4, (Window(8),), 16),  # 7 old and 8 new positions can lie on five pages
+        (5, (Window(8),), 99),
+        (15, (None, Window(8)), 40),
     ],
 )
 def test_longest_sequence_is_what_one_sequence_can_reach(num_pages, windows, expected):

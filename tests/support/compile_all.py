@@ -48,6 +48,14 @@ SHAPE = {
     "head_dim": 128,
 }
 WINDOWED = {"use_sliding_window": True, "max_window_layers": 0, "attention_bias": True}
+LLAMA4 = {
+    "num_hidden_layers": 2,
+    "no_rope_layers": [1, 0],
+    "moe_layers": [1],
+    "intermediate_size": 512,
+    "intermediate_size_mlp": 512,
+    "num_attention_heads": 10,
+}
 
 
 def compressed_tensors(packing, weights, inputs=None, kv_cache=None):
@@ -128,6 +136,7 @@ VARIANTS = [
         dtype=torch.float16,
     ),
     Engine(1, STATIC, {"quantize_activations": False}, {"head_dim": 256}),
+    Engine(64, STATIC, config=LLAMA4, family="llama4_text"),
     Engine(1, config={"head_dim": 80}, dtype=torch.float32),
     Engine(1, BLOCKS, narrow_tokens=(16, 128, 256)),
     Engine(1, NVFP4, narrow_tokens=(128, 512, 4096)),

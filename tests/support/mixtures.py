@@ -12,6 +12,7 @@ MIXTURE_FAMILIES = sorted(_MIXTURES)
 # The producers' checkpoints that have experts.
 QUANTIZED_MIXTURES = [
     "modelopt-mixtral-fp8",
+    "modelopt-llama4-fp8",
     "modelopt-qwen3moe-nvfp4",
     "modelopt-deepseekv3-nvfp4-kvfp8",
     "ct-qwen3moe-fp8-dynamic",
@@ -36,6 +37,8 @@ def write_mixture(folder, family, **overrides):
     sizes = {"num_experts" if family.startswith("qwen") else "num_local_experts": 8}
     if family == "qwen2_moe":
         sizes["shared_expert_intermediate_size"] = 64
+    if family == "llama4_text":
+        sizes |= {"intermediate_size": 64, "intermediate_size_mlp": 128}
     return write_tiny_model(folder, family, **sizes | overrides)
 
 

@@ -74,8 +74,17 @@ class Reference:
         return self.model(**self.inputs(parts)).logits[0].float()
 
     def inputs(self, parts):
-        is_qwen = self.config.model_type == "qwen2_5_vl"
-        return self._qwen_inputs(parts) if is_qwen else self._idefics3_inputs(parts)
+        others = {"qwen2_5_vl": self._qwen_inputs, "llama4": self._llama4_inputs}
+        return others.get(self.config.model_type, self._idefics3_inputs)(parts)
+
+    def _llama4_inputs(self, parts):
+        """From our own tiles, as its processor needs torchvision. Another test compares the two."""
+        prompt = Illustrator(self.folder)(parts)
+        if not isinstance(prompt, Illustrated):
+            return {"input_ids": torch.tensor([prompt])}
+        tiles = torch.cat([torch.tensor(each.pixels) for each in prompt.media.pictures])
+        pixels = tiles.permute(0, 3, 1, 2) / 127.5 - 1
+        return {"input_ids": torch.tensor([prompt]), "pixel_values": pixels}
 
     def _qwen_inputs(self, parts):
         processor = transformers.Qwen2VLImageProcessorPil(**self._options)

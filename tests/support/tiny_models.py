@@ -35,6 +35,18 @@ _GRANITE = {
 OF_FAMILY = {
     "granite": _GRANITE,
     "granitemoe": _GRANITE | _MIXTRAL_EXPERTS,
+    "llama4_text": {
+        "num_hidden_layers": 3,
+        "no_rope_layers": [1, 0, 1],
+        "moe_layers": [0, 1],
+        "num_local_experts": 6,
+        "intermediate_size": 48,
+        "intermediate_size_mlp": 80,
+        "attention_chunk_size": 8,
+        "floor_scale": 5,
+        "attn_scale": 0.4,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+    },
     "mixtral": _MIXTRAL_EXPERTS,
     "qwen2_moe": _QWEN_EXPERTS | {"shared_expert_intermediate_size": 80},
     "qwen3_moe": _QWEN_EXPERTS,

@@ -9,7 +9,7 @@ from PIL import Image
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.support.tiny_models import TINY, write_random_weights
+from tests.support.tiny_models import OF_FAMILY, TINY, write_random_weights
 from tests.support.tiny_tokenizers import write_byte_level
 
 VOCAB_SIZE = 320
@@ -70,6 +70,35 @@ def write_tiny_idefics3(folder, family="idefics3"):
         pad_token_id=None,
     )
     processor = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return write_random_weights(folder, config, AutoModelForImageTextToText)
+
+
+def write_tiny_llama4(folder):
+    """A tile is 32 pixels square and 4 tokens, and an image has up to 6 tiles and the whole."""
+    marks = [f"<|reserved_{offset}|>" for offset in range(13)]
+    marks[0:2] = "<|image_start|>", "<|image_end|>"
+    marks[4:6] = "<|tile_x_separator|>", "<|tile_y_separator|>"
+    marks[10], marks[12] = "<|image|>", "<|patch|>"
+    ids = _write_tokenizer(folder, marks, _template("<|image|>", ""))
+    tower = {
+        "hidden_size": 32,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "image_size": 32,
+        "patch_size": 8,
+        **dict.fromkeys(["projector_input_dim", "projector_output_dim", "vision_output_dim"], 48),
+    }
+    config = AutoConfig.for_model(
+        "llama4",
+        text_config=_TEXT | OF_FAMILY["llama4_text"],
+        vision_config=tower,
+        boi_token_index=ids["<|image_start|>"],
+        eoi_token_index=ids["<|image_end|>"],
+        image_token_index=ids["<|patch|>"],
+    )
+    processor = {"size": {"height": 32, "width": 32}, "max_patches": 6}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return write_random_weights(folder, config, AutoModelForImageTextToText)
 

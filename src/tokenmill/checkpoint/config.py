@@ -18,6 +18,17 @@ logger = logging.getLogger(__name__)
 _ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters"}
 _UNSCALED_ROPE_KEYS = {"rope_theta", "partial_rotary_factor"}
 _WINDOW_KEYS = {"sliding_window", "use_sliding_window", "max_window_layers"}
+# A saved config lists these for each layer, which would overrule the values that they came from.
+_LISTS_BY_LAYER = {
+    "layer_types": {
+        *_WINDOW_KEYS,
+        "attention_chunk_size",
+        "no_rope_layers",
+        "no_rope_layer_interval",
+    },
+    "no_rope_layers": {"no_rope_layer_interval"},
+    "moe_layers": {"interleave_moe_layer_step"},
+}
 _EXPERT_COUNT_KEYS = {"num_experts", "num_local_experts"}
 _OTHER_NAMES = {"kimi_k2": "deepseek_v3"}  # model types that only rename an architecture
 
@@ -35,6 +46,7 @@ def load_config(
         fields = _apply_overrides(stored, overrides)
         if (model_type := str(fields.get("model_type"))) in _OTHER_NAMES:
             fields["model_type"] = _OTHER_NAMES[model_type]
+        _mend_switches(fields)
         config_class = _config_class(folder, fields, trust_remote_code)
         config = config_class.from_dict(fields, name_or_path=str(folder))
     except ModelError:
@@ -73,6 +85,13 @@ def _config_class(
     )
 
 
+def _mend_switches(fields: dict[str, Any]) -> None:
+    """Some of Llama 4's configs have a number for this one, which transformers now refuses."""
+    for part in (fields, fields.get("text_config")):
+        if isinstance(part, dict) and type(part.get("attn_temperature_tuning")) is int:
+            part["attn_temperature_tuning"] = bool(part["attn_temperature_tuning"])
+
+
 def _apply_overrides(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     fields = stored | overrides
     for key, value in overrides.items():
@@ -88,12 +107,13 @@ def _apply_overrides(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[
         if len(given := source.keys() & _EXPERT_COUNT_KEYS) == 1:
             fields |= dict.fromkeys(_EXPERT_COUNT_KEYS, source[given.pop()])
 
-    # A saved config lists each layer's type, which would overrule the values it came from.
-    if stored.get("layer_types") and "layer_types" not in overrides:
-        layers = overrides.get("num_hidden_layers", len(stored["layer_types"]))
-        fields["layer_types"] = stored["layer_types"][:layers]
-        if overrides.keys() & _WINDOW_KEYS or layers > len(stored["layer_types"]):
-            del fields["layer_types"]
+    for key, sources in _LISTS_BY_LAYER.items():
+        if stored.get(key) and key not in overrides:
+            had = stored.get("num_hidden_layers", len(stored[key]))
+            layers = overrides.get("num_hidden_layers", had)
+            fields[key] = stored[key][:layers]
+            if overrides.keys() & sources or layers > had:
+                del fields[key]
 
     if overrides.keys() & _ROPE_KEYS or {"rope_scaling", "rope_parameters"} <= stored.keys():
         fields.pop("rope_scaling", None)

@@ -15,6 +15,7 @@ from tokenmill.checkpoint.stacks import Unstacked
 from tokenmill.checkpoint.tensors import TensorFiles
 from tokenmill.errors import ModelError
 from tokenmill.kernels.fp8 import FP8_MAX
+from tokenmill.kernels.transfer import copy_into
 
 PLAIN_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 LARGEST_RANDOM_ACTIVATION = 16.0  # what calibration would find in a model of random weights
@@ -114,7 +115,7 @@ class CheckpointReader(WeightReader):
     def read_into(self, name: str, out: Tensor, cut: Cut | None = None) -> None:
         shape = tuple(out.shape) if cut is None else (cut.outputs, cut.inputs)
         stored = self.view(name, shape, (out.dtype, *PLAIN_FLOATS))
-        out.copy_(stored if cut is None else cut.of(stored))
+        copy_into(out, stored if cut is None else cut.of(stored))
 
     def read_scale(self, name: str, *, count: int = 1) -> float:
         shape = self.stored_shape(name)

@@ -21,6 +21,7 @@ class Stack:
     parts: int  # that follow one another in each expert's rows: 2 for gate and up
     is_module: bool  # its weight is `name.weight`; if not, `name` itself
     holds_weights: bool  # or only their scales
+    is_transposed: bool = False  # each expert's matrices, packed or of scales, have inputs first
 
     def tensor(self, role: str) -> str:
         if self.is_module:
@@ -36,25 +37,27 @@ class Share:
     expert: int
     part: int
 
-    def index(self, name: str, stored: tuple[int, ...]) -> tuple[slice, ...]:
+    def read(self, files: TensorFiles, name: str) -> Tensor:
         """Of the stack's tensor `name`. All experts may share a scale, as may the parts of one."""
-        experts, parts = self.stack.experts, self.stack.parts
-        if math.prod(stored) == 1:
-            return ()
-        if stored[0] != experts:
+        stack, shape = self.stack, files.shape(name)
+        if math.prod(shape) == 1:
+            return files.read(name)
+        if shape[0] != stack.experts:
             raise ModelError(
-                f"tensor {name} has the shape {list(stored)}, but the config has {experts} experts"
+                f"tensor {name} has the shape {list(shape)}, "
+                f"but the config has {stack.experts} experts"
             )
-        own = slice(self.expert, self.expert + 1)
-        if math.prod(stored[1:]) == 1:
-            return (own,)
-        rows, spare = divmod(stored[1], parts)
-        if spare:
+        own = files.read(name, (slice(self.expert, self.expert + 1),))[0]
+        if own.numel() == 1:
+            return own
+        if stack.is_transposed and own.dim() == 2:
+            own = own.T
+        if len(own) % stack.parts:
             raise ModelError(
-                f"tensor {name} has the shape {list(stored)}, which cannot be split evenly between "
+                f"tensor {name} has the shape {list(shape)}, which cannot be split evenly between "
                 "the gate and the up projection"
             )
-        return own, slice(self.part * rows, (self.part + 1) * rows)
+        return own.tensor_split(stack.parts)[self.part]
 
 
 class Unstacked:
@@ -87,9 +90,7 @@ class Unstacked:
         """As `TensorFiles.read`."""
         if (share := self.share_of(name)) is None:
             return self.files.read(name)
-        stored = self.stored_name(name)
-        index = share.index(stored, self.files.shape(stored))
-        return self.files.read(stored, index)[0] if index else self.files.read(stored)
+        return share.read(self.files, self.stored_name(name))
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.files.shape(name) if self.share_of(name) is None else (*self.read(name).shape,)
@@ -98,7 +99,8 @@ class Unstacked:
         """For a tensor that should have had `shape`."""
         if share := self.share_of(name):
             rows = [share.stack.parts * size for size in shape[:1]]
-            shape = (share.stack.experts, *rows, *shape[1:])
+            own = [*rows, *shape[1:]]
+            shape = (share.stack.experts, *(own[::-1] if share.stack.is_transposed else own))
         stored = self.stored_name(name)
         return ModelError(
             f"tensor {stored} has the shape {list(self.files.shape(stored))}, "

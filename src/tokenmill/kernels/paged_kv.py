@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from tokenmill.config.window import Window
+
 T = TypeVar("T")
 
 
@@ -22,7 +24,7 @@ class PagedKV:
     value_scale: float = 1.0
     key_token_scales: Tensor | None = None  # float32 [pages, kv heads, page size]
     value_token_scales: Tensor | None = None
-    window: int | None = None  # a token attends to this many positions, its own included
+    window: Window | None = None
 
     @property
     def kv_heads(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,11 +28,29 @@ from tokenmill.kernels.rope import load_halves, rotated_reference
 
 @dataclass(frozen=True)
 class HeadNorms:
-    """RMS norms over each head, applied before RoPE."""
+    """RMS norms over each head, applied before RoPE but after any sorting of its pairs."""
 
     query: Tensor  # [head size]
     key: Tensor
     eps: float
+
+
+class Sharpening(NamedTuple):
+    """Queries grow by 1 + strength * ln(1 + the whole periods up to and with their position)."""
+
+    period: int
+    strength: float
+
+
+@dataclass(frozen=True)
+class Positioning:
+    """Neighbours are sorted into halves, in queries and keys alike, so no weight is reordered."""
+
+    pairs: Literal["halves", "neighbours"] | None  # of a head, that RoPE turns; None for no RoPE
+    sharpening: Sharpening | None = None
+
+
+PLAIN_ROPE = Positioning("halves")
 
 
 def write_reference(
@@ -57,15 +76,27 @@ def written_slots(kv: PagedKV, places: TokenPlaces) -> Tensor:
 
 
 def rope_and_cache_reference(
-    qkv: Tensor, rotation: Tensor, kv: PagedKV, places: TokenPlaces, norms: HeadNorms | None = None
+    qkv: Tensor,
+    rotation: Tensor,
+    kv: PagedKV,
+    places: TokenPlaces,
+    norms: HeadNorms | None = None,
+    positioning: Positioning = PLAIN_ROPE,
 ) -> Tensor:
     all_heads = qkv.float().view(len(qkv), -1, kv.head_size)
     heads = [all_heads.shape[1] - 2 * kv.kv_heads, kv.kv_heads]
     query_key, value = all_heads.split_with_sizes([sum(heads), kv.kv_heads], dim=1)
+    if positioning.pairs == "neighbours":
+        query_key = torch.cat([query_key[..., 0::2], query_key[..., 1::2]], dim=-1)
     if norms is not None:
         weight = torch.cat([norms.query.expand(heads[0], -1), norms.key.expand(heads[1], -1)])
         query_key = rms_norm_reference(query_key, weight, norms.eps)
-    query, key = rotated_reference(query_key, rotation).split_with_sizes(heads, dim=1)
+    if positioning.pairs:
+        query_key = rotated_reference(query_key, rotation)
+    query, key = query_key.split_with_sizes(heads, dim=1)
+    if sharpening := positioning.sharpening:
+        periods = (places.positions + 1) // sharpening.period
+        query = query * (1 + sharpening.strength * periods.log1p())[:, None, None]
 
     slots = places.once_per_table(written_slots, kv)
     write_reference(key, slots, kv.keys, kv.key_scale, kv.key_token_scales)
@@ -74,21 +105,30 @@ def rope_and_cache_reference(
 
 
 @kernel()
-def _norm_and_rotate(
-    low: Block,
-    high: Block,
-    cos: Block,
-    sin: Block,
-    weight_ptr: Pointer,
-    eps: Block,
+def _load_pairs(
+    heads_ptrs: Block,
+    is_head: Block,
     HALF: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> Block:
-    if weight_ptr is not None:
-        dims = tl.arange(0, low.shape[1])[None, :]
-        low_weight, high_weight = load_halves(weight_ptr + dims, dims < HALF, HALF)
-        inverse = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / (2 * HALF) + eps)[:, None]
-        low, high = low * inverse * low_weight, high * inverse * high_weight
-    return low * cos - high * sin, high * cos + low * sin
+    """For a column of heads: the first of each pair, and the second."""
+    if PAIRS == "neighbours":
+        dims = tl.arange(0, 2 * BLOCK_HALF)[None, :]
+        whole = tl.load(heads_ptrs + dims, mask=is_head & (dims < 2 * HALF), other=0.0)
+        low, high = tl.split(tl.reshape(whole.to(tl.float32), (is_head.shape[0], BLOCK_HALF, 2)))
+    else:
+        dims = tl.arange(0, BLOCK_HALF)[None, :]
+        low, high = load_halves(heads_ptrs + dims, is_head & (dims < HALF), HALF)
+    return low, high
+
+
+@kernel()
+def _norm(low: Block, high: Block, weight_ptr: Pointer, eps: Block, HALF: tl.constexpr) -> Block:
+    dims = tl.arange(0, low.shape[1])[None, :]
+    low_weight, high_weight = load_halves(weight_ptr + dims, dims < HALF, HALF)
+    inverse = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / (2 * HALF) + eps)[:, None]
+    return low * inverse * low_weight, high * inverse * high_weight
 
 
 @kernel()
@@ -131,6 +171,8 @@ def _rope_cache_kernel(
     key_scale: float,
     value_scale: float,
     eps: float,
+    PAIRS: tl.constexpr,
+    SHARPENING: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -145,7 +187,6 @@ def _rope_cache_kernel(
     heads = tl.arange(0, BLOCK_HEADS)[:, None]
     kv_heads = tl.arange(0, BLOCK_KV_HEADS)[:, None]
     is_query = (heads < HEADS) & (dims < HALF)
-    is_kv = (kv_heads < KV_HEADS) & (dims < HALF)
 
     # The step's layout was fixed before the first layer, so it needs no wait.
     row = tl.load(rows_ptr + token).to(tl.int64)
@@ -158,12 +199,20 @@ def _rope_cache_kernel(
     release_next(CHAINED)
 
     size: tl.constexpr = 2 * HALF
-    source = qkv_ptr + token * ((HEADS + 2 * KV_HEADS) * size) + dims
-    q_low, q_high = load_halves(source + heads * size, is_query, HALF)
-    k_low, k_high = load_halves(source + (HEADS + kv_heads) * size, is_kv, HALF)
-    v_low, v_high = load_halves(source + (HEADS + KV_HEADS + kv_heads) * size, is_kv, HALF)
-    q_low, q_high = _norm_and_rotate(q_low, q_high, cos, sin, query_norm_ptr, eps, HALF)
-    k_low, k_high = _norm_and_rotate(k_low, k_high, cos, sin, key_norm_ptr, eps, HALF)
+    source = qkv_ptr + token * ((HEADS + 2 * KV_HEADS) * size)
+    keys, is_key = source + (HEADS + kv_heads) * size, kv_heads < KV_HEADS
+    q_low, q_high = _load_pairs(source + heads * size, heads < HEADS, HALF, BLOCK_HALF, PAIRS)
+    k_low, k_high = _load_pairs(keys, is_key, HALF, BLOCK_HALF, PAIRS)
+    v_low, v_high = load_halves(keys + KV_HEADS * size + dims, is_key & (dims < HALF), HALF)
+    if query_norm_ptr is not None:
+        q_low, q_high = _norm(q_low, q_high, query_norm_ptr, eps, HALF)
+        k_low, k_high = _norm(k_low, k_high, key_norm_ptr, eps, HALF)
+    if PAIRS is not None:
+        q_low, q_high = q_low * cos - q_high * sin, q_high * cos + q_low * sin
+        k_low, k_high = k_low * cos - k_high * sin, k_high * cos + k_low * sin
+    if SHARPENING is not None:
+        gain = 1 + SHARPENING[1] * tl.log(1.0 + (position + 1) // SHARPENING[0])
+        q_low, q_high = q_low * gain, q_high * gain
 
     query_ptrs = query_ptr + (token * HEADS + heads) * size + dims
     tl.store(query_ptrs, q_low, mask=is_query)
@@ -173,7 +222,12 @@ def _rope_cache_kernel(
 
 
 def rope_and_cache(
-    qkv: Tensor, rotation: Tensor, kv: PagedKV, places: TokenPlaces, norms: HeadNorms | None = None
+    qkv: Tensor,
+    rotation: Tensor,
+    kv: PagedKV,
+    places: TokenPlaces,
+    norms: HeadNorms | None = None,
+    positioning: Positioning = PLAIN_ROPE,
 ) -> Tensor:
     """Store keys and values; return queries [tokens, heads, head size].
 
@@ -181,7 +235,7 @@ def rope_and_cache(
     [tokens, head size]: cosines, then sines.
     """
     if not uses_triton(qkv):
-        return rope_and_cache_reference(qkv, rotation, kv, places, norms)
+        return rope_and_cache_reference(qkv, rotation, kv, places, norms, positioning)
     assert qkv.is_contiguous() and rotation.is_contiguous()
     tokens, heads = len(qkv), qkv.shape[1] // kv.head_size - 2 * kv.kv_heads
     query = qkv.new_empty(tokens, heads, kv.head_size)
@@ -204,6 +258,8 @@ def rope_and_cache(
         kv.key_scale,
         kv.value_scale,
         norms.eps if norms else 0.0,
+        PAIRS=positioning.pairs,
+        SHARPENING=positioning.sharpening and tuple(positioning.sharpening),
         HEADS=heads,
         KV_HEADS=kv.kv_heads,
         HALF=kv.head_size // 2,

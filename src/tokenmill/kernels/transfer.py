@@ -1,4 +1,4 @@
-"""Host-to-device copies that never make the host wait."""
+"""Copies from the host to a device."""
 
 import numpy as np
 import torch
@@ -15,3 +15,10 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     staging = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
     np.copyto(staging.numpy(), array)
     return staging.to(device, non_blocking=True)
+
+
+def copy_into(out: Tensor, source: Tensor) -> Tensor:
+    """A transposed matrix travels as it lies, as the host would take far longer to turn it."""
+    if out.is_cuda and source.dim() == 2 and source.stride(0) < source.stride(1):
+        source = source.T.to(out.device).T
+    return out.copy_(source)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from tokenmill.config.window import Window
 from tokenmill.errors import ModelError
 from tokenmill.kernels.attention import paged_attention
 from tokenmill.kernels.attention.work import AttentionWork
 from tokenmill.kernels.fp8 import FP8, Activation
-from tokenmill.kernels.rope_cache import HeadNorms, rope_and_cache
+from tokenmill.kernels.rope_cache import PLAIN_ROPE, HeadNorms, Positioning, rope_and_cache
 from tokenmill.layers.batch import Batch
 from tokenmill.layers.linear import Linear
 from tokenmill.layers.split import own_heads
@@ -47,7 +48,7 @@ class Heads:
 class CacheSpec:
     heads: Heads
     dtype: torch.dtype
-    window: int | None
+    window: Window | None
     fixed_scales: tuple[float, float] | None  # of FP8 keys and values
 
     @property
@@ -85,13 +86,14 @@ class PagedAttention(nn.Module):
         layer: int,
         heads: Heads,
         *,
-        window: int | None = None,
+        window: Window | None = None,
         norms: HeadNorms | None = None,
+        positioning: Positioning = PLAIN_ROPE,
         scale: float | None = None,
     ) -> None:
         super().__init__()
         self.layer = layer
-        self.norms = norms
+        self.norms, self.positioning = norms, positioning
         self.scale = heads.size**-0.5 if scale is None else scale
         scales = read_kv_scales(weights.reader, weights.quantization, weights.prefix, heads.kv)
         own = heads.own(weights.ranks)
@@ -104,5 +106,5 @@ class PagedAttention(nn.Module):
         """Norm, rotate, cache and attend: [tokens, q + k + v] -> [tokens, heads * head size]."""
         assert isinstance(batch.work, AttentionWork)
         kv = batch.caches[self.layer]
-        query = rope_and_cache(qkv, rotation, kv, batch.places, self.norms)
+        query = rope_and_cache(qkv, rotation, kv, batch.places, self.norms, self.positioning)
         return paged_attention(query, kv, batch.places, batch.work, self.scale, feeds.wanted_input)

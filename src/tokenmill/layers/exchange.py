@@ -37,7 +37,7 @@ class Exchange:
             return total if shared is None else total.add_(shared)
         stops = self._find_stops(own.slots, rows)
         results = self._by_routing(own, stops, multiply)
-        return combine(results, stops, torch.ones_like(own.weights), shared, sparse=True)
+        return combine(results, stops, None, shared, sparse=True)
 
     def _in_parcels(self, own: Routed, multiply: Callable[[Routed], Tensor]) -> Tensor:
         """With room for every token on every rank, so that no size depends on the routing."""

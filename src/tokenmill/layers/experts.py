@@ -77,9 +77,13 @@ class Experts(nn.Module):
     def _multiply(self, routed: Routed, shared: Tensor | None = None) -> Tensor:
         x, slots, weights = routed
         groups = group_pairs(slots, self.num_slots, self.ranks.count)
+        if self.routing.weighs_inputs:
+            by_pair = x.new_empty(*slots.shape, x.shape[1])
+            x = torch.mul(x[:, None], weights[..., None], out=by_pair).flatten(0, 1)
         inner = self.gate_up.multiply_swiglu(x, groups, self.down.wanted_input)
         results = self.down.multiply(inner, groups)
-        return combine(results, slots, weights, shared, sparse=self.ranks.count > 1)
+        of_results = None if self.routing.weighs_inputs else weights
+        return combine(results, slots, of_results, shared, sparse=self.ranks.count > 1)
 
 
 def _keep(experts: Sequence[StoredExpert], kept: list[int]) -> list[StoredExpert]:

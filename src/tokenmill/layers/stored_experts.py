@@ -29,11 +29,13 @@ def read_router(module: Weights, outputs: int, hidden: int) -> Tensor:
     return module.read("weight", outputs, hidden)
 
 
-def find_experts(block: Weights, experts: int, hidden: int, inner: int) -> list[StoredExpert]:
+def find_experts(
+    block: Weights, experts: int, hidden: int, inner: int, *, stacks_transposed: bool = False
+) -> list[StoredExpert]:
     """Reads no weights. Each of the block's ranks gets a part of every expert's inner size."""
     modules = _name_modules(block, experts)
     if isinstance(block.reader, CheckpointReader):
-        _unstack(block, block.reader, modules)
+        _unstack(block, block.reader, modules, stacks_transposed)
     return [_find_expert(block, parts, hidden, inner) for parts in modules]
 
 
@@ -56,15 +58,17 @@ def _name_modules(block: Weights, experts: int) -> list[list[str]]:
     return [[f"{prefix}.{part}" for part in parts] for prefix in prefixes]
 
 
-def _unstack(block: Weights, reader: CheckpointReader, modules: list[list[str]]) -> None:
+def _unstack(
+    block: Weights, reader: CheckpointReader, modules: list[list[str]], transposed: bool
+) -> None:
     """Weights may be stored singly and their scales stacked, so any stacked tensor counts."""
     are_modules = any(reader.has_module(block.name(name)) for name in _STACKED_MODULES)
     if not are_modules and not reader.has_tensors_of(block.name("experts")):
         return
     names = [block.name(name) for name in (_STACKED_MODULES if are_modules else _STACKED_TENSORS)]
     holds_weights = are_modules or any(reader.has(name, expected=False) for name in names)
-    gate_up = Stack(names[0], len(modules), 2, are_modules, holds_weights)
-    down = Stack(names[1], len(modules), 1, are_modules, holds_weights)
+    gate_up = Stack(names[0], len(modules), 2, are_modules, holds_weights, transposed)
+    down = Stack(names[1], len(modules), 1, are_modules, holds_weights, transposed)
     for expert, own in enumerate(modules):
         shares = Share(gate_up, expert, 0), Share(gate_up, expert, 1), Share(down, expert, 0)
         for module, share in zip(own, shares, strict=True):

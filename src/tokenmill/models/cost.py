@@ -28,7 +28,7 @@ class ModelCost:
     head_flops: int  # per sampled token, in the model's dtype
     kv_bytes_per_token: int  # in all layers
     attention_flops: int  # per pair of query and key, in all layers
-    window: int | None  # set only if every layer has it
+    window: int | None  # set only if it slides in every layer
     idle_expert_bytes: int = 0  # of the experts that a single token leaves out
     idle_share: float = 0.0  # the fraction of the experts that those are
 
@@ -65,7 +65,7 @@ class ModelCost:
             layer_flops[format_name(dtype)] += 2 * up.numel()
             chosen_bytes += up.nbytes
         specs = model.cache_specs
-        windows = {spec.window for spec in specs}
+        windows = {s.window.size if s.window and s.window.slides else None for s in specs}
         return cls(
             weight_bytes=sum(linear.weight.nbytes for linear in linears) + chosen_bytes,
             layer_flops=dict(layer_flops),

@@ -31,13 +31,15 @@ from tokenmill.models.deepseek import (
 from tokenmill.models.formats import log_layers
 from tokenmill.models.granite import build_granite, build_granite_moe, check_multipliers
 from tokenmill.models.llama import build_llama
+from tokenmill.models.llama4 import build_llama4, check_llama4, llama4_mixture
 from tokenmill.models.mistral import build_mistral, build_mixtral, mixtral_mixture
-from tokenmill.models.moe import Mixture
+from tokenmill.models.moe import Mixture, dense_inner
 from tokenmill.models.qwen import build_qwen2, build_qwen3
 from tokenmill.models.qwen_moe import build_qwen2_moe, build_qwen3_moe, qwen_mixture
 from tokenmill.models.split import check_split
 from tokenmill.models.vision.base import VisionFamily
 from tokenmill.models.vision.idefics3 import IDEFICS3
+from tokenmill.models.vision.llama4 import LLAMA4
 from tokenmill.models.vision.qwen import QWEN_VL
 from tokenmill.parallel.ranks import ALONE, Ranks
 from tokenmill.quant.description import Quantization
@@ -51,6 +53,7 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], CausalLM]] = {
     "granite": build_granite,
     "granitemoe": build_granite_moe,
     "llama": build_llama,
+    "llama4_text": build_llama4,
     "ministral": build_mistral,  # what transformers calls a Mistral with `layer_types`
     "mistral": build_mistral,
     "mixtral": build_mixtral,
@@ -61,6 +64,7 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], CausalLM]] = {
 }
 VISION_FAMILIES: dict[str, VisionFamily] = {
     "idefics3": IDEFICS3,
+    "llama4": LLAMA4,
     "qwen2_5_vl": QWEN_VL,
     "smolvlm": IDEFICS3,
 }
@@ -69,6 +73,7 @@ _MIXTURES: dict[str, Callable[[PreTrainedConfig], Mixture]] = {
     "deepseek_v2": deepseek_mixture,
     "deepseek_v3": deepseek_mixture,
     "granitemoe": mixtral_mixture,
+    "llama4_text": llama4_mixture,
     "mixtral": mixtral_mixture,
     "qwen2_moe": qwen_mixture,
     "qwen3_moe": qwen_mixture,
@@ -99,6 +104,8 @@ def check_supported(whole: PreTrainedConfig) -> None:
     check_rope(config)
     if config.model_type.startswith("granite"):
         check_multipliers(config)
+    if config.model_type == "llama4_text":
+        check_llama4(config)
     if vision:
         vision.check(whole)
 
@@ -175,8 +182,9 @@ def _skip_prediction_layers(config: PreTrainedConfig, reader: CheckpointReader) 
 
 def _mlp_weights(config: PreTrainedConfig) -> int:
     """Of all layers, experts included."""
-    inners: list[int] = [config.intermediate_size] * config.num_hidden_layers
-    if mixture := _mixture_of(config):
+    mixture = _mixture_of(config)
+    inners = [dense_inner(config, mixture)] * config.num_hidden_layers
+    if mixture:
         for layer in mixture.layers:
             inners[layer] = mixture.experts * mixture.inner + mixture.shared_inner
     return int(3 * config.hidden_size * sum(inners))

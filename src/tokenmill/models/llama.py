@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from tokenmill.config.window import Window
 from tokenmill.errors import ModelError
 from tokenmill.kernels.fp8 import Activation
-from tokenmill.kernels.rope_cache import HeadNorms
+from tokenmill.kernels.rope_cache import PLAIN_ROPE, HeadNorms, Positioning
 from tokenmill.layers.attention import Heads, PagedAttention
 from tokenmill.layers.batch import Batch
 from tokenmill.layers.linear import Linear, load_mlp
@@ -25,7 +26,7 @@ from tokenmill.models.base import CausalLM
 class Variant:
     """Where a family's attention departs from plain Llama's."""
 
-    windows: Sequence[int | None]  # by layer
+    windows: Sequence[Window | None]  # by layer
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
@@ -46,13 +47,18 @@ class Block(nn.Module, ABC):
 
 class Attention(Block):
     def __init__(
-        self, config: PreTrainedConfig, variant: Variant, layer: int, weights: Weights
+        self,
+        config: PreTrainedConfig,
+        variant: Variant,
+        layer: int,
+        weights: Weights,
+        norms: HeadNorms | None = None,  # unless the variant has stored ones
+        positioning: Positioning = PLAIN_ROPE,
     ) -> None:
         super().__init__()
         hidden, heads = config.hidden_size, Heads.from_config(config)
         query, kv = (by_heads(weights.ranks, n, heads.size) for n in (heads.query, heads.kv))
         parts = {"q_proj": query, "k_proj": kv, "v_proj": kv}
-        norms = None
         if variant.qk_norm:
             norms = HeadNorms(
                 query=weights.read("q_norm.weight", heads.size),
@@ -61,7 +67,13 @@ class Attention(Block):
             )
         self.qkv_proj = Linear.load(weights, hidden, parts, bias=variant.qkv_bias)
         self.attend = PagedAttention(
-            weights, layer, heads, window=variant.windows[layer], norms=norms, scale=variant.scale
+            weights,
+            layer,
+            heads,
+            window=variant.windows[layer],
+            norms=norms,
+            positioning=positioning,
+            scale=variant.scale,
         )
         self.o_proj = Linear.load_last(
             weights, query.total, "o_proj", hidden, bias=variant.output_bias
@@ -163,10 +175,10 @@ def build_llama(config: PreTrainedConfig, weights: Weights) -> CausalLM:
     return Llama(config, weights, llama_attention(config, variant), mlp)
 
 
-def layer_windows(config: PreTrainedConfig) -> list[int | None]:
+def layer_windows(config: PreTrainedConfig) -> list[Window | None]:
     """For the families with a sliding window: on every layer, unless the config lists them."""
     window = config.sliding_window
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     if "sliding_attention" in kinds and window is not None and window < 1:
         raise ModelError(f"sliding_window is {window}: it must be positive, or null for none")
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [Window(window) if window and kind == "sliding_attention" else None for kind in kinds]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from tokenmill.errors import ModelError
 from tokenmill.kernels.experts.routing import Routing
@@ -27,6 +28,11 @@ class Mixture:
     shared_inner: int = 0  # of all shared experts together
     groups: int = 1
     kept_groups: int = 1
+    dense_inner: int | None = None  # of the other layers, if not the config's intermediate_size
+    # How checkpoints hold them.
+    block: str = "mlp"
+    shared_block: str = "shared_experts"
+    stacks_transposed: bool = False
 
     def __post_init__(self) -> None:
         if not self.layers:
@@ -58,6 +64,10 @@ class Mixture:
         return lambda layer, weights: (sparse if layer in self.layers else dense)(layer, weights)
 
 
+def dense_inner(config: PreTrainedConfig, mixture: Mixture | None) -> int:
+    return int((mixture and mixture.dense_inner) or config.intermediate_size)
+
+
 class SparseMLP(Block):
     """`weights` is the block's place, such as `model.layers.3.mlp`."""
 
@@ -75,7 +85,8 @@ class SparseMLP(Block):
         matrix = read_router(router or weights.at("gate"), mixture.experts, mixture.hidden)
         seating = weights.seatings.get(layer)
         block = replace(weights, ranks=ALONE) if seating else weights  # seated experts are whole
-        stored = find_experts(block, mixture.experts, mixture.hidden, mixture.inner)
+        sizes = mixture.experts, mixture.hidden, mixture.inner
+        stored = find_experts(block, *sizes, stacks_transposed=mixture.stacks_transposed)
         self.experts = Experts(matrix, routing, stored, seating)
         self.shared_experts = shared
 

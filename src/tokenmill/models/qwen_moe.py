@@ -27,7 +27,7 @@ from tokenmill.models.qwen import qwen3_variant
 
 class GatedSharedExpert(MLP):
     def __init__(self, block: Weights, mixture: Mixture) -> None:
-        super().__init__(block.at("shared_expert"), mixture.hidden, mixture.shared_inner)
+        super().__init__(block.at(mixture.shared_block), mixture.hidden, mixture.shared_inner)
         self.gate = read_router(block.at("shared_expert_gate"), 1, mixture.hidden)
 
     def forward(self, x: Activation, batch: Batch) -> Tensor:
@@ -47,6 +47,7 @@ def qwen_mixture(config: PreTrainedConfig) -> Mixture:
         inner=config.moe_intermediate_size,
         choices=config.num_experts_per_tok,
         shared_inner=config.shared_expert_intermediate_size if is_qwen2 else 0,
+        shared_block="shared_expert",
     )
 
 

@@ -10,7 +10,7 @@ from tokenmill.errors import SettingsError
 from tokenmill.kernels.fp4 import BLOCK
 from tokenmill.kernels.latent.widths import Widths
 from tokenmill.layers.attention import Heads
-from tokenmill.models.moe import Mixture
+from tokenmill.models.moe import Mixture, dense_inner
 from tokenmill.quant.description import Quantization
 
 
@@ -105,19 +105,18 @@ def _attention(
 def _mlps(
     config: PreTrainedConfig, mixture: Mixture | None, quantization: Quantization
 ) -> Iterator[_Width]:
-    sparse = mixture.layers if mixture else ()
+    sparse, block = (mixture.layers, mixture.block) if mixture else ((), "mlp")
     if dense := [layer for layer in range(config.num_hidden_layers) if layer not in sparse]:
-        modules = _modules(dense, "mlp.down_proj")
-        yield _Width("its intermediate_size", config.intermediate_size, quantization, modules)
+        modules = _modules(dense, f"{block}.down_proj")
+        yield _Width("its intermediate_size", dense_inner(config, mixture), quantization, modules)
     if mixture and sparse and mixture.shared_inner:
-        block = "shared_expert" if config.model_type == "qwen2_moe" else "shared_experts"
-        modules = _modules(sparse, f"mlp.{block}.down_proj")
+        modules = _modules(sparse, f"{block}.{mixture.shared_block}.down_proj")
         yield _Width("the width of its shared experts", mixture.shared_inner, quantization, modules)
 
 
 def _experts(mixture: Mixture | None, quantization: Quantization) -> Iterator[_Width]:
     if mixture and mixture.layers:
-        names = (f"mlp.experts.{expert}.down_proj" for expert in range(mixture.experts))
+        names = (f"{mixture.block}.experts.{n}.down_proj" for n in range(mixture.experts))
         modules = _modules(mixture.layers, *names)
         yield _Width("the width of each expert", mixture.inner, quantization, modules)
 

@@ -12,6 +12,7 @@ from tokenmill.checkpoint.module import StoredModule, find_quantized_tensor
 from tokenmill.checkpoint.reader import CheckpointReader, WeightReader
 from tokenmill.errors import ModelError
 from tokenmill.kernels.fp4 import BLOCK, global_scale
+from tokenmill.kernels.transfer import copy_into
 from tokenmill.parallel.ranks import ALONE, Ranks
 from tokenmill.quant.description import Quantization
 from tokenmill.quant.formats.base import Extras, LinearWeight, NumberFormat, stack_rows
@@ -208,7 +209,7 @@ def _read_plain(reader: WeightReader, cuts: Mapping[str, Cut]) -> Tensor:
 def _copy_to(device: torch.device, weight: Any) -> NumberFormat:
     """Even on the host it is a copy, since the weight must outlive the checkpoint's files."""
     copies = {
-        name: each.to(device, copy=True, memory_format=torch.contiguous_format)
+        name: copy_into(each.new_empty(each.shape, device=device), each)
         for name, each in vars(weight).items()
         if isinstance(each, Tensor)
     }

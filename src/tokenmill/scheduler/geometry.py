@@ -2,26 +2,27 @@
 
 from bisect import bisect_right
 
-# One entry for each cache group. With a window w, position p attends to p - w + 1 .. p;
-# with None, to everything before it.
-Windows = tuple[int | None, ...]
+from tokenmill.config.window import Window
+
+# One entry for each cache group. With None, a position attends to everything before it.
+Windows = tuple[Window | None, ...]
 
 
 def count_pages(num_tokens: int, page_size: int) -> int:
     return -(-num_tokens // page_size)
 
 
-def first_visible_page(position: int, page_size: int, window: int | None) -> int:
+def first_visible_page(position: int, page_size: int, window: Window | None) -> int:
     """The index of the oldest page that `position` attends to."""
-    return 0 if window is None else max(0, position - window + 1) // page_size
+    return 0 if window is None else window.first_seen(position) // page_size
 
 
-def peak_pages(length: int, page_size: int, window: int | None, max_chunk: int) -> int:
+def peak_pages(length: int, page_size: int, window: Window | None, max_chunk: int) -> int:
     """The most pages that one group of a sequence holds on its way to `length` tokens."""
     everything = count_pages(length, page_size)
     if window is None:
         return everything
-    span = window - 1 + max_chunk
+    span = window.size - 1 + max_chunk
     # At worst the span starts in the last slot of a page.
     return min(everything, 1 + count_pages(span - 1, page_size))
 

@@ -1,4 +1,4 @@
-"""Each sequence's page tables: growth, sliding windows and prefix reuse."""
+"""Each sequence's page tables: growth, windows and prefix reuse."""
 
 from array import array
 from collections import Counter
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from itertools import chain
 
+from tokenmill.config.window import Window
 from tokenmill.scheduler.geometry import Windows, count_pages, first_visible_page, peak_pages
 from tokenmill.scheduler.pool import PagePool
 from tokenmill.scheduler.sequence import Sequence
@@ -100,7 +101,7 @@ class Pager:
         for window in self._windows:
             if window is not None:
                 oldest = first_visible_page(sequence.num_computed, self._page_size, window)
-                position = min(position, (oldest + 1) * self._page_size + window - 1)
+                position = min(position, window.first_blind_to((oldest + 1) * self._page_size - 1))
         return position
 
     def publish(self, sequence: Sequence) -> None:
@@ -151,7 +152,7 @@ class Pager:
             pages.append(page)
         return pages
 
-    def _first_needed(self, prefix_pages: int, window: int | None) -> int:
+    def _first_needed(self, prefix_pages: int, window: Window | None) -> int:
         return first_visible_page(prefix_pages * self._page_size, self._page_size, window)
 
     def _extend_digests(self, sequence: Sequence, num_pages: int) -> None:

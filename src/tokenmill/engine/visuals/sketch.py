@@ -200,7 +200,7 @@ class Sketcher:
 
     def _advice(self) -> str:
         assert self.recipe is not None
-        option = "max_pixels" if "max_pixels" in self.recipe.OPTIONS else "size"
+        option = self.recipe.OPTIONS[0]
         return (
             f'send fewer images or frames, or shrink them with "detail": "low" or with {option} '
             "in mm_processor_kwargs"

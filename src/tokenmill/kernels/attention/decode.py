@@ -10,6 +10,7 @@ from tokenmill.kernels.attention.softmax import (
     attend_range,
     begin_softmax,
     end_softmax,
+    first_seen,
     shared_arguments,
 )
 from tokenmill.kernels.attention.work import AttentionWork
@@ -121,7 +122,7 @@ def _decode_attention_kernel(
         splits = tl.load(items_ptr + 3 * item + 2)
         pages_ptr = page_table_ptr + tl.load(rows_ptr + token).to(tl.int64) * table_stride
         length = tl.load(positions_ptr + token) + 1
-        first = tl.maximum(length - WINDOW, 0) if WINDOW else 0
+        first = 0 if WINDOW is None else first_seen(length - 1, WINDOW)
         span = tl.cdiv(length - first, splits * BLOCK_N) * BLOCK_N
         start = first + split * span
         await_inputs(CHAINED)

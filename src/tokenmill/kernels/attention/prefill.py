@@ -10,6 +10,7 @@ from tokenmill.kernels.attention.softmax import (
     attend_range,
     begin_softmax,
     end_softmax,
+    first_seen,
     shared_arguments,
 )
 from tokenmill.kernels.attention.work import AttentionWork
@@ -54,6 +55,7 @@ def _prefill_attention_kernel(
     HEAD_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    MASKS_ALL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -74,12 +76,16 @@ def _prefill_attention_kernel(
         inside = (steps < count)[:, None] & (dims < HEAD_SIZE)
         query, state = begin_softmax(tl.load(query_ptr + offsets, mask=inside, other=0.0), keys_ptr)
 
-        if WINDOW:
-            masked_from = tl.maximum(position + 1 - WINDOW, 0)
+        first = 0 if WINDOW is None else first_seen(position, WINDOW)
+        if MASKS_ALL:
+            masked_from = first
         else:  # every row sees all of the tiles before the diagonal
             masked_from = position // BLOCK_N * BLOCK_N
+            if WINDOW is not None:  # unless some lie in the next chunk
+                is_one_chunk = first == first_seen(position + count - 1, WINDOW)
+                masked_from = tl.where(is_one_chunk, masked_from, first)
             state = attend_range(
-                state, query, None, 0, masked_from,
+                state, query, None, first, masked_from,
                 pages_ptr, keys_ptr, values_ptr, key_token_scales_ptr, value_token_scales_ptr,
                 score_scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, WINDOW, BLOCK_N, MASKED=False,
             )  # fmt: skip
@@ -106,6 +112,7 @@ def prefill_attention(
     # Idle programs are not free, so expect a few ragged tiles; more only lengthen the loop.
     full_tiles = cdiv(tokens, work.tile_rows // (heads // kv.kv_heads))
     programs = full_tiles + cdiv(full_tiles, 4) + 4
+    tiles, window = choose_tiles(query, kv), kv.window
     launch(
         _prefill_attention_kernel,
         (kv.kv_heads, min(programs, MAX_PROGRAMS)),
@@ -115,5 +122,6 @@ def prefill_attention(
         work.counts,
         work.prefill_tiles,
         BLOCK_M=work.tile_rows,
-        **shared_arguments(query, kv, places, scale, choose_tiles(query, kv)),
+        MASKS_ALL=window is not None and (window.slides or window.size % tiles.keys != 0),
+        **shared_arguments(query, kv, places, scale, tiles),
     )

@@ -75,10 +75,11 @@ def _plan(kv: PagedKV, places: TokenPlaces, group: int) -> list[tuple[Tensor, At
 def _visible_slots(kv: PagedKV, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """[sequences, new tokens] -> slots [sequences, kv heads, keys], and which token sees which."""
     last = positions[:, -1:]
-    first = (positions[:, :1] - kv.window + 1).clamp_min(0) if kv.window else torch.zeros_like(last)
+    firsts = kv.window.first_seen(positions) if kv.window else torch.zeros_like(positions)
+    first = firsts[:, :1]
     key_positions = first + torch.arange(int((last - first).max()) + 1, device=positions.device)
-    distance = positions[:, :, None] - key_positions[:, None, :]
-    visible = (distance >= 0) & (distance < kv.window) if kv.window else distance >= 0
+    keys = key_positions[:, None, :]
+    visible = (keys >= firsts[:, :, None]) & (keys <= positions[:, :, None])
     # A shorter sequence rereads its last slot: unwritten ones may hold NaN, which no mask hides.
     return kv.slots(rows, key_positions.minimum(last)), visible
 

@@ -41,13 +41,23 @@ def shared_arguments(
         "GROUP": query.shape[1] // kv.kv_heads,
         "HEAD_SIZE": kv.head_size,
         "PAGE_SIZE": kv.page_size,
-        "WINDOW": kv.window or 0,
+        "WINDOW": kv.window and (kv.window.size, kv.window.slides),
         "BLOCK_N": tiles.keys,
         "BLOCK_D": max(16, next_power_of_2(kv.head_size)),
         "maxnreg": tiles.registers,
         "num_stages": tiles.stages,
         "num_warps": tiles.warps,
     }
+
+
+@kernel()
+def first_seen(position: Block, WINDOW: tl.constexpr) -> Block:
+    """As `Window.first_seen`."""
+    if WINDOW[1]:
+        first = tl.maximum(position + 1 - WINDOW[0], 0)
+    else:
+        first = position - position % WINDOW[0]
+    return first
 
 
 @kernel()
@@ -108,10 +118,9 @@ def attend_range(
         if MASKED:
             visible = live[None, :]
             if positions is not None:
-                distance = positions[:, None] - key_positions[None, :]
-                visible &= distance >= 0
-                if WINDOW:
-                    visible &= distance < WINDOW
+                visible &= key_positions[None, :] <= positions[:, None]
+                if WINDOW is not None:
+                    visible &= key_positions[None, :] >= first_seen(positions, WINDOW)[:, None]
             scores = tl.where(visible, scores, float("-inf"))
 
         new_largest = tl.maximum(largest, tl.max(scores, axis=1) * score_scale)

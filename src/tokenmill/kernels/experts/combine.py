@@ -17,10 +17,12 @@ from tokenmill.kernels.launch import (
 
 
 def combine_reference(
-    results: Tensor, slots: Tensor, weights: Tensor, shared: Tensor | None = None
+    results: Tensor, slots: Tensor, weights: Tensor | None, shared: Tensor | None = None
 ) -> Tensor:
-    terms: Tensor = results.unflatten(0, slots.shape).float() * weights[..., None]
-    total = terms.masked_fill_(slots[..., None] < 0, 0).sum(dim=1)
+    terms: Tensor = results.unflatten(0, slots.shape).float()
+    if weights is not None:
+        terms = terms * weights[..., None]
+    total = terms.masked_fill(slots[..., None] < 0, 0).sum(dim=1)
     return (total if shared is None else total + shared).to(results.dtype)
 
 
@@ -47,7 +49,8 @@ def _combine_kernel(
         has_slot = tl.load(slots_ptr + pair) >= 0
         is_read = inside & has_slot if SPARSE else inside
         term = tl.load(results_ptr + pair * WIDTH + cols, mask=is_read)
-        total += tl.where(has_slot, term * tl.load(weights_ptr + pair), 0.0)
+        weight = 1.0 if weights_ptr is None else tl.load(weights_ptr + pair)
+        total += tl.where(has_slot, term.to(tl.float32) * weight, 0.0)
     if shared_ptr is not None:
         total += tl.load(shared_ptr + token * WIDTH + cols, mask=inside)
     tl.store(out_ptr + token * WIDTH + cols, total, mask=inside)
@@ -56,7 +59,7 @@ def _combine_kernel(
 def combine(
     results: Tensor,
     slots: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     shared: Tensor | None = None,
     *,
     sparse: bool = False,

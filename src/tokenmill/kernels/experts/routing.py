@@ -46,6 +46,12 @@ class Routing:
     scale: float = 1.0
     bias: Tensor | None = None  # float32 [experts]: sways the choice, but not the weights
     grouping: Grouping | None = None
+    weighs_inputs: bool = False  # of the experts, and not their results
+
+    @property
+    def ranks_logits(self) -> bool:
+        """They are in the scores' order, and still differ where a sigmoid has reached one."""
+        return self.scoring == "sigmoid" and self.bias is None and self.grouping is None
 
 
 def choose_experts_reference(
@@ -59,7 +65,7 @@ def choose_experts_reference(
         best = _best(grouped.topk(grouping.ranked_by).values.sum(dim=2), grouping.kept)
         is_out = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, False)
         merits = grouped.masked_fill(is_out[..., None], -torch.inf).flatten(1)
-    experts = _best(merits, routing.choices)
+    experts = _best(logits if routing.ranks_logits else merits, routing.choices)
     weights = scores.gather(1, experts)
     if routing.normalize:
         weights /= weights.sum(dim=1, keepdim=True) + 1e-20
@@ -122,6 +128,7 @@ def _choose_experts_kernel(
     SPLITS: tl.constexpr,
     SOFTMAX: tl.constexpr,
     NORMALIZE: tl.constexpr,
+    RANKS_LOGITS: tl.constexpr,
     GROUPING: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -150,7 +157,7 @@ def _choose_experts_kernel(
         scores /= tl.sum(scores)
     else:
         scores = tl.sigmoid(logits)
-    merits = scores + bias
+    merits = logits if RANKS_LOGITS else scores + bias
     is_open = is_expert
     if GROUPING[0] > 1:
         is_open &= _in_best_groups(merits, is_expert, GROUPING)[:, None]
@@ -209,6 +216,7 @@ def choose_experts(
         SPLITS=splits,
         SOFTMAX=routing.scoring == "softmax",
         NORMALIZE=routing.normalize,
+        RANKS_LOGITS=routing.ranks_logits,
         GROUPING=(grouping.groups, grouping.kept, grouping.ranked_by),
         BLOCK_GROUPS=next_power_of_2(grouping.groups),
         BLOCK_SIZE=next_power_of_2(count // grouping.groups),

@@ -14,10 +14,12 @@ from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError, RequestError, SettingsError
 from tokenmill.media.recipes.base import Recipe
 from tokenmill.media.recipes.idefics3 import Idefics3Recipe
+from tokenmill.media.recipes.llama4 import Llama4Recipe
 from tokenmill.media.recipes.qwen import QwenRecipe
 
-_RECIPES: dict[str, type[QwenRecipe | Idefics3Recipe]] = {
+_RECIPES: dict[str, type[QwenRecipe | Idefics3Recipe | Llama4Recipe]] = {
     "idefics3": Idefics3Recipe,
+    "llama4": Llama4Recipe,
     "qwen2_5_vl": QwenRecipe,
     "smolvlm": Idefics3Recipe,
 }

@@ -14,6 +14,7 @@ from tokenmill.errors import RequestError
 
 Modality = Literal["image", "video"]
 Encode = Callable[[str], list[int]]  # a tokenizer that adds no special tokens
+Size = tuple[int, int]  # width and height
 
 LOW_DETAIL_SIDE = 512
 
@@ -43,8 +44,8 @@ class Layout:
 class Recipe(ABC):
     """Plain data, which can go to another process. Every fault is a RequestError."""
 
-    OPTIONS: ClassVar[tuple[str, ...]]  # the keys of mm_processor_kwargs
-    SIZE_KEYS: ClassVar[tuple[str, ...]] = ()  # and of its `size`
+    OPTIONS: ClassVar[tuple[str, ...]]  # of mm_processor_kwargs; the first best shrinks an image
+    SIZE_KEYS: ClassVar[tuple[str, ...]] = ()  # of the option `size`
     HAS_AXES: ClassVar[bool] = False  # whether layouts have positions
 
     placeholders: Mapping[str, int]  # the token that stands for each modality that the model takes
@@ -132,6 +133,13 @@ def stacked(frames: Sequence[Image]) -> np.ndarray:
         for channel in range(3):
             out[..., channel] = padded[..., channel]
     return pixels
+
+
+def tiles_of(image: Image, side: int) -> Iterator[np.ndarray]:
+    """Row by row, each [1, side, side, 3]."""
+    rows, columns = image.height // side, image.width // side
+    grid = stacked([image]).reshape(rows, side, columns, side, 3)
+    return (grid[None, row, :, column] for row, column in np.ndindex(rows, columns))
 
 
 def value_of(values: Mapping[str, Any], path: str, kind: Kind, default: Any) -> Any:

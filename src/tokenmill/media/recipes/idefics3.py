@@ -16,13 +16,13 @@ from tokenmill.media.recipes.base import (
     Layout,
     Modality,
     Recipe,
+    Size,
     Visual,
     pixel_values,
     stacked,
+    tiles_of,
     value_of,
 )
-
-Size = tuple[int, int]  # width and height
 
 _EDGE = Integer(1, 4096)
 _BORDER, _PLACEHOLDER = "<fake_token_around_image>", "<image>"
@@ -119,8 +119,7 @@ class Idefics3Recipe(Recipe):
         image = image.resize(scaled, self.resample)
         image = image.resize((columns * side, rows * side), self.resample)
         if rows * columns > 1:
-            grid = stacked([image]).reshape(rows, side, columns, side, 3)
-            yield from (grid[None, row, :, column] for row, column in np.ndindex(rows, columns))
+            yield from tiles_of(image, side)
         yield stacked([image.resize((side, side), self.resample)])
 
 

@@ -32,7 +32,7 @@ FRAME_RATE = Number(0.01, 1000)
 
 @dataclass(frozen=True)
 class QwenRecipe(Recipe):
-    OPTIONS = ("min_pixels", "max_pixels", "size", "fps")
+    OPTIONS = ("max_pixels", "min_pixels", "size", "fps")
     SIZE_KEYS = ("shortest_edge", "longest_edge", "min_pixels", "max_pixels")
     HAS_AXES = True
 

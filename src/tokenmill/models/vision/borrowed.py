@@ -1,9 +1,11 @@
 """transformers' own modules, with their weights read as ours are."""
 
+from contextlib import AbstractContextManager
 from copy import deepcopy
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedConfig
 
 from tokenmill.checkpoint.cut import ALL
@@ -20,6 +22,13 @@ def borrow(config: PreTrainedConfig, weights: Weights, *names: str) -> list[nn.M
     return [_filled(whole.get_submodule(name), weights.at(name)) for name in names]
 
 
+def prebuilt_attention() -> AbstractContextManager[object]:
+    """Not cuDNN's, which is compiled for each number of tiles."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
+
+
 def _filled(module: nn.Module, weights: Weights) -> nn.Module:
     tensors = {}
     for name, child in module.named_modules():
@@ -30,5 +39,7 @@ def _filled(module: nn.Module, weights: Weights) -> nn.Module:
         if name not in tensors:
             tensors[name] = weights.read(name, *empty.shape)
     module.load_state_dict(tensors, assign=True)
-    assert not any(each.is_meta for each in module.buffers())
+    if rope := getattr(module, "rotary_emb", None):  # whose table is computed, not stored
+        module.rotary_emb = type(rope)(module.config).to(weights.reader.device)
+    assert all(each.device.type == weights.reader.device.type for each in module.buffers())
     return module.eval().requires_grad_(False)

@@ -5,17 +5,13 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedConfig
 
 from tokenmill.errors import ModelError
 from tokenmill.layers.weights import Weights
 from tokenmill.models.base import VisionTower
 from tokenmill.models.vision.base import VisionFamily
-from tokenmill.models.vision.borrowed import borrow
-
-# Not cuDNN's attention, which is compiled for each number of tiles.
-_PREBUILT = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+from tokenmill.models.vision.borrowed import borrow, prebuilt_attention
 
 
 class Idefics3Tower(VisionTower):
@@ -38,7 +34,7 @@ class Idefics3Tower(VisionTower):
         cut = whole.unflatten(2, (side, -1)).unflatten(1, (side, -1)).permute(0, 1, 3, 5, 2, 4)
         patches = cut.flatten(3).flatten(1, 2)
         x = F.linear(patches, self.convolution.flatten(1)) + self._blank_tile(side)
-        with sdpa_kernel(_PREBUILT):
+        with prebuilt_attention():
             x = self.encoder(inputs_embeds=x).last_hidden_state
         features: Tensor = self.connector(self.norm(x))
         return features.flatten(0, 1)
