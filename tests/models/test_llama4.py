@@ -33,7 +33,10 @@ LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0
 MODELS = {
     "Scout": {"rope_parameters": STRETCHED | LLAMA3, "moe_layers": [0, 1, 2]},
     "Maverick": {"use_qk_norm": False, "moe_layers": None, "interleave_moe_layer_step": 2},
-    "no chunks or sharpening": {"attention_chunk_size": None, "attn_temperature_tuning": False},
+    "no chunks or sharpening": {
+        "layer_types": ["full_attention"] * 3,
+        "attn_temperature_tuning": False,
+    },
     "two choices, biases": {"num_experts_per_tok": 2, "attention_bias": True},
     "norms after yarn": {"rope_parameters": STRETCHED | {"rope_type": "yarn"}, "rms_norm_eps": 0.3},
     "square experts": {"intermediate_size": 64, "attention_chunk_size": 5},

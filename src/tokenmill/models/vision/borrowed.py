@@ -39,7 +39,8 @@ def _filled(module: nn.Module, weights: Weights) -> nn.Module:
         if name not in tensors:
             tensors[name] = weights.read(name, *empty.shape)
     module.load_state_dict(tensors, assign=True)
-    if rope := getattr(module, "rotary_emb", None):  # whose table is computed, not stored
-        module.rotary_emb = type(rope)(module.config).to(weights.reader.device)
+    for name, child in [*module.named_modules()]:
+        if type(child).__name__.endswith("RotaryEmbedding"):  # its table is computed, not stored
+            module.set_submodule(name, type(child)(child.config).to(weights.reader.device))
     assert all(each.device.type == weights.reader.device.type for each in module.buffers())
     return module.eval().requires_grad_(False)
