@@ -2,6 +2,7 @@
 
 import random
 import struct
+import zlib
 from contextlib import suppress
 from io import BytesIO
 
@@ -216,6 +217,8 @@ def test_a_png_with_megabytes_of_metadata_is_read():
     text.add_itxt("XML:com.adobe.xmp", "ancestor " * 300_000, zip=True)
     for more in ({"pnginfo": text}, {"icc_profile": bytes(2 << 20)}):
         assert_array_equal(read(encoded(PIXELS, **more)), PIXELS)
+    late = b"zTXt" + b"notes\0\0" + zlib.compress(bytes(2 << 20))
+    assert read(png_of(png_header(1, 1), png_row(bytes(RED)), late)).tolist() == [[RED]]
 
 
 def test_an_animated_png_gets_no_canvas_before_its_size_is_checked(monkeypatch):

@@ -152,6 +152,17 @@ def test_llama4_marks_the_rows_and_columns_of_its_tiles(tmp_path):
     assert [large.token_ids[each.start : each.stop] for each in large.spans] == [tile] * 5
 
 
+@pytest.mark.parametrize(
+    "size, reds",
+    [((800, 400), [-0.084, 0.226, -0.694, -0.836, -0.728, -0.915, 0.048]), ((50, 20), [-0.582])],
+)
+def test_llama4_tiles_have_the_order_and_padding_of_its_processors(tmp_path, size, reds):
+    """Each tile's mean, as transformers 5.27 gave it with torchvision 0.29."""
+    recipe = llama4_recipe(tmp_path)
+    tiles = recipe.lay_out(Visual("image", *size), None).cut([random_image(*size)])
+    assert [each[..., 0].mean() / 127.5 - 1 for each in tiles] == pytest.approx(reds, abs=0.01)
+
+
 @pytest.mark.parametrize("options", [{}, {"max_patches": 5, "resize_to_max_canvas": True}])
 def test_llama4_tiles_are_its_processors(tmp_path, options):
     pytest.importorskip("torchvision")

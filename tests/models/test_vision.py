@@ -178,6 +178,21 @@ def test_tensors_under_other_releases_names(qwen, tmp_path, names):
         assert_sees_as_reference(engine, qwen, [ONE_IMAGE])
 
 
+def test_llama4_exported_as_its_language_model_alone(tmp_path):
+    whole = write_tiny_llama4(tmp_path / "whole")
+    folder, tensors, prefix = (
+        copy_checkpoint(whole, tmp_path / "part"),
+        tensors_of(whole),
+        "language_model.",
+    )
+    kept = {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+    change_tensors(folder, dict.fromkeys(tensors) | kept)
+    with pytest.raises(ModelError, match=r"no vision tower .* set language_model_only"):
+        start(folder)
+    with start(folder, language_model_only=True) as engine:
+        assert_sees_as_reference(engine, whole, [[[3, 4, 5]]])
+
+
 @pytest.mark.parametrize("write", [write_tiny_qwen_vl, write_tiny_idefics3, write_tiny_llama4])
 def test_no_tower_is_loaded_if_no_image_is_allowed(tmp_path, write):
     folder = write(tmp_path)

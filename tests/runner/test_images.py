@@ -157,14 +157,14 @@ def test_sequences_with_the_same_image_hold_its_pixels_once(qwen):
     assert same[0].logprobs == pytest.approx(first.logprobs, abs=1e-4) != other.logprobs
 
 
-def test_a_picture_that_never_finds_memory_ends_its_request_alone(qwen, monkeypatch):
+def test_a_picture_that_finds_no_memory_ends_its_request_and_slows_no_other(qwen, monkeypatch):
     with start(qwen) as engine:
-        prompts = [BEFORE, Illustrator(qwen)([[3], A, [4]]), AFTER]
+        prompts = [BEFORE, Illustrator(qwen)([AFTER, A, [4]]), AFTER]
         wanted = [each.tokens for each in generate(engine, prompts[::2], 4)]
-        monkeypatch.setattr(
-            engine._runner.encoder, "encode", Mock(side_effect=torch.OutOfMemoryError)
-        )
+        tower, budget = Mock(side_effect=torch.OutOfMemoryError), engine._scheduler.step_tokens
+        monkeypatch.setattr(engine._runner.model.vision, "forward", tower)
         first, failed, last = generate(engine, prompts, 4)
+        assert (tower.call_count, engine._scheduler.step_tokens) == (1, budget)
     assert "too little free memory to encode" in failed.failure
     assert [first.tokens, last.tokens] == wanted
 

@@ -8,6 +8,7 @@ from tests.support.tiny_tokenizers import write_byte_level
 from tests.text.replies.samples import AUTO, FAMILIES, NOW, OSLO, Reply, read_pieces
 from tokenmill.errors import RequestError
 from tokenmill.text.chat import render_chat
+from tokenmill.text.messages import plain_conversation
 from tokenmill.text.replies import Dialect
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -207,3 +208,11 @@ def test_template_variables_cannot_stand_in_for_options(render, name):
 def test_a_bad_message_says_why(render, message, reason):
     with pytest.raises(RequestError, match=reason):
         render(PLAIN, [message])
+
+
+def test_texts_without_an_image_reach_a_vision_models_template_as_one():
+    """Llama 4's reads only the first part of a system message, and prints a tool's list."""
+    parts = [{"type": "text", "text": "one. "}, {"type": "text", "text": "two."}]
+    messages = [{"role": "system", "content": parts}]
+    [message] = plain_conversation(messages, short_ids=False, modalities=["image"])
+    assert message["content"] == "one. two."

@@ -24,6 +24,7 @@ from tokenmill.models.factory import NativeFactory
 from tokenmill.models.formats import weight_format
 from tokenmill.parallel.ranks import ALONE, Ranks
 from tokenmill.runner.device import check_machine, choose_dtype, device_name
+from tokenmill.runner.encoder import PictureTooLargeError
 from tokenmill.runner.memory import is_out_of_memory
 from tokenmill.runner.results import PendingResult
 from tokenmill.runner.sampler import TokenMasks
@@ -194,6 +195,7 @@ class Engine:
         admitted = [each.spec.id for each in plan.admitted if not each.most_computed]
         constrained = self._masks.find_constrained(plan)
         report = pending = None
+        picture_failed = False
         try:
             with self._on_device():
                 if constrained:
@@ -204,13 +206,14 @@ class Engine:
                 else:
                     pending = self._runner.launch(plan)
         except RuntimeError as error:
+            picture_failed = isinstance(error, PictureTooLargeError)
             # Other ranks would be left in the middle of the step.
-            can_retreat = self._is_alone and (self._scheduler.step_tokens > 1 or plan.encodings)
+            can_retreat = self._is_alone and (self._scheduler.step_tokens > 1 or picture_failed)
             if not (is_out_of_memory(error) and can_retreat):
                 raise
         report = report or self._read_in_flight()
         if pending is None:
-            self._retreat(plan)
+            (self._give_up_picture if picture_failed else self._retreat)(plan)
             return report
         self._in_flight = plan, pending
         if not self._overlap:
@@ -235,13 +238,22 @@ class Engine:
         self._failures += failures
         return masks
 
+    def _give_up_picture(self, plan: StepPlan) -> None:
+        self._scheduler.undo(plan, shrink=False)
+        for chunk in plan.chunks:
+            spec = chunk.sequence.spec
+            pictures = spec.media.within(chunk.start, chunk.stop) if spec.media else []
+            if any(each.pixels is plan.encodings[0].pixels for each in pictures):
+                self.abort(spec.id)
+                self._failures.append((spec.id, _NO_ROOM_TO_ENCODE))
+        logger.warning(
+            "An image of %d tokens ran out of memory. Running sequences are recomputed. If this "
+            "recurs, lower gpu_memory_utilization, or the size of images with mm_processor_kwargs.",
+            len(plan.encodings[0].slots),
+        )
+
     def _retreat(self, plan: StepPlan) -> None:
-        is_hopeless = self._scheduler.step_tokens == 1  # as a picture is encoded whole
         self._scheduler.undo(plan)
-        if is_hopeless:
-            sequence_id = plan.chunks[0].sequence.spec.id
-            self.abort(sequence_id)
-            self._failures.append((sequence_id, _NO_ROOM_TO_ENCODE))
         logger.warning(
             "A step of %d tokens ran out of memory. Running sequences are recomputed, in steps of "
             "%d tokens at first. If this recurs, lower gpu_memory_utilization or "

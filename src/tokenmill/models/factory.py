@@ -125,7 +125,12 @@ def _read(
     config: PreTrainedConfig, reader: CheckpointReader, weights: Weights, *, sees: bool
 ) -> CausalLM:
     _skip_prediction_layers(_text_config(config), reader)
-    if not sees and (vision := VISION_FAMILIES.get(config.model_type)):
+    vision = VISION_FAMILIES.get(config.model_type)
+    if vision and sees and not any(map(reader.has_module, vision.towers)):
+        raise ModelError(
+            f"the checkpoint has no vision tower ({vision.towers[0]}); set language_model_only"
+        )
+    if vision and not sees:
         for name in reader.tensors.files.names:
             if name.startswith(vision.towers):
                 reader.pass_over(name)

@@ -12,11 +12,16 @@ from tokenmill.config.settings import Settings
 from tokenmill.kernels.transfer import upload
 from tokenmill.media.recipes.base import Recipe
 from tokenmill.models.base import CausalLM
+from tokenmill.runner.memory import is_out_of_memory
 from tokenmill.scheduler.features import FeatureRoom
 from tokenmill.scheduler.plan import TEXT, Encoding
 
 # Memory depends on the tokens of a pass alone, and whole-image attention on their square.
 _BLANK_TOKENS = 1024
+
+
+class PictureTooLargeError(torch.OutOfMemoryError):
+    """It was alone in its pass, so no smaller step would have room for it."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,12 @@ class Encoder:
 
     def encode(self, encodings: Sequence[Encoding]) -> None:
         """All in one pass, whichever sequences they are of."""
-        features = self._tower.forward([self._normalized(each.pixels) for each in encodings])
+        try:
+            features = self._tower.forward([self._normalized(each.pixels) for each in encodings])
+        except RuntimeError as error:
+            if len(encodings) == 1 and is_out_of_memory(error):
+                raise PictureTooLargeError(str(error)) from None
+            raise
         slots = np.concatenate([each.slots for each in encodings], dtype=np.int64)
         self._features.index_copy_(0, upload(slots, features.device), features)
 

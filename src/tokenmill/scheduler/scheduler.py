@@ -151,12 +151,13 @@ class Scheduler:
             )
         return new_tokens
 
-    def undo(self, plan: StepPlan) -> None:
-        """Take back the only uncommitted plan, which ran out of memory, and halve the next steps.
+    def undo(self, plan: StepPlan, *, shrink: bool = True) -> None:
+        """Take back the only uncommitted plan, which ran out of memory. `shrink` halves the next.
 
         Nobody knows which of its pages and rows were written, so every sequence starts over.
         """
-        self._budget.note_failure(plan.num_tokens)
+        if shrink:
+            self._budget.note_failure(plan.num_tokens)
         for sequence in plan.decodes:
             sequence.num_computed -= 1
         for chunk in plan.chunks:

@@ -20,7 +20,7 @@ def plain_conversation(
 ) -> Conversation:
     """A copy in which content is a string, arguments are decoded, and each call has an id.
 
-    With `modalities`, content that is more than one text stays a list, and may have such parts.
+    With `modalities`, content may have such parts, and then stays a list.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("a conversation must be a list of at least one message")
@@ -87,7 +87,10 @@ def _plain_content(content: object, index: int, modalities: Collection[str] | No
             f"the 'content' of message {index} must be a string or a list of text parts"
         )
     parts = [_plain_part(part, index, modalities) for part in content]
-    return "\n".join(part["text"] for part in parts) if modalities is None else _simplest(parts)
+    if any(part["type"] != "text" for part in parts):
+        return parts
+    # A vision model's template would join them as they are, where it reads a list at all.
+    return ("\n" if modalities is None else "").join(part["text"] for part in parts)
 
 
 def _plain_part(part: object, index: int, modalities: Collection[str] | None) -> Part:

@@ -48,11 +48,16 @@ def _decode(opener: Opener, rules: MediaRules) -> Image:
                 _read_header(file, format, rules).verify()  # decoding skips the pixels' checksums
             elif format.name == "JPEG":
                 _check_scans(file)
-            image = _read_header(file, format, rules)
-            orientation = orientation_of(image)
-            image.load()
+            orientation = orientation_of(_read_header(file, format, rules))
+            image = _despite_metadata(partial(_load, format, rules), file)
             # The reader would keep the file's bytes, and for some formats a canvas as well.
             return as_shown(image._new(image.im), orientation)
+
+
+def _load(format: Format, rules: MediaRules, file: BinaryIO) -> ImageFile:
+    image = _read_header(file, format, rules)
+    image.load()
+    return image
 
 
 def _format_of(file: BinaryIO) -> Format:
@@ -63,12 +68,7 @@ def _read_header(file: BinaryIO, format: Format, rules: MediaRules) -> ImageFile
     if format.name == "PNG":
         _check_png_size(file, rules)
     file.seek(0)
-    try:
-        image = format.reader(file)
-    except ValueError as error:
-        if "MAX_TEXT" not in str(error):  # Pillow's limit, which Photoshop's metadata can pass
-            raise
-        image = format.reader(_without_png_metadata(file))
+    image = _despite_metadata(format.reader, file)
     rules.check_pixels(*image.size)
     if isinstance(image, PngImageFile):
         _scale_transparent_colour(image)
@@ -85,6 +85,15 @@ def _check_png_size(file: BinaryIO, rules: MediaRules) -> None:
         if kind == b"IHDR":
             rules.check_pixels(width, height)
         file.seek(length - 4, SEEK_CUR)
+
+
+def _despite_metadata(read: Callable[[BinaryIO], ImageFile], file: BinaryIO) -> ImageFile:
+    try:
+        return read(file)
+    except ValueError as error:
+        if "MAX_TEXT" not in str(error):  # Pillow's limit for a PNG, which Photoshop can pass
+            raise
+        return read(_without_png_metadata(file))
 
 
 def _without_png_metadata(file: BinaryIO) -> BinaryIO:

@@ -36,4 +36,4 @@ def _check(config: PreTrainedConfig) -> None:
         raise ModelError(f"pixel_shuffle_ratio is {ratio}, but must leave a tile whole tokens")
 
 
-LLAMA4 = VisionFamily(Llama4Tower, _check, ("language_model.model",), _PARTS)
+LLAMA4 = VisionFamily(Llama4Tower, _check, ("language_model.model", "model"), _PARTS)
