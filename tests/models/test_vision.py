@@ -178,6 +178,24 @@ def test_tensors_under_other_releases_names(qwen, tmp_path, names):
         assert_sees_as_reference(engine, qwen, [ONE_IMAGE])
 
 
+@pytest.mark.parametrize(
+    "write, module",
+    [
+        (write_tiny_qwen_vl, "visual.blocks.0.mlp.up_proj"),
+        (write_tiny_idefics3, "model.vision_model.encoder.layers.0.mlp.fc1"),
+    ],
+)
+def test_a_tower_that_is_stored_quantized(tmp_path, write, module):
+    decoded, name = write(tmp_path / "decoded"), f"{module}.weight"
+    folder = copy_checkpoint(decoded, tmp_path / "stored")
+    codes, scale = (64 * tensors_of(folder)[name]).to(torch.float8_e4m3fn), torch.tensor(1 / 64)
+    change_tensors(decoded, {name: codes.float() * scale})
+    change_tensors(folder, {name: codes, f"{name}_scale": scale, f"{module}.input_scale": scale})
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with start(folder, **WEIGHTS_ONLY) as engine:
+        assert_sees_as_reference(engine, decoded, [ONE_IMAGE])
+
+
 def test_llama4_exported_as_its_language_model_alone(tmp_path):
     whole = write_tiny_llama4(tmp_path / "whole")
     folder, tensors, prefix = (
