@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 from enum import Enum
 
@@ -95,6 +96,10 @@ def pack_weight(weight: Tensor) -> Tensor:
     has_onednn = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
     if uses_triton(weight) or weight.is_cuda or not has_onednn:
         return weight
+    # oneDNN and torch's wrapper each keep 1,024 compiled shapes, and every number of tokens is one.
+    # So many take hundreds of megabytes, and the heap keeps growing as they are replaced.
+    for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(capacity, "64")
     has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
     if weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_bfloat16):
         # Otherwise every call repacks the weight: twice the time, for a few tokens.
