@@ -48,16 +48,15 @@ def _decode(opener: Opener, rules: MediaRules) -> Image:
                 _read_header(file, format, rules).verify()  # decoding skips the pixels' checksums
             elif format.name == "JPEG":
                 _check_scans(file)
-            orientation = orientation_of(_read_header(file, format, rules))
-            image = _despite_metadata(partial(_load, format, rules), file)
+            image = _read_header(file, format, rules)
+            orientation = orientation_of(image)
+            try:
+                image.load()
+            except ValueError as error:  # metadata may follow the pixels too
+                image = _read_header(_without_png_metadata(file, error), format, rules)
+                image.load()
             # The reader would keep the file's bytes, and for some formats a canvas as well.
             return as_shown(image._new(image.im), orientation)
-
-
-def _load(format: Format, rules: MediaRules, file: BinaryIO) -> ImageFile:
-    image = _read_header(file, format, rules)
-    image.load()
-    return image
 
 
 def _format_of(file: BinaryIO) -> Format:
@@ -68,7 +67,10 @@ def _read_header(file: BinaryIO, format: Format, rules: MediaRules) -> ImageFile
     if format.name == "PNG":
         _check_png_size(file, rules)
     file.seek(0)
-    image = _despite_metadata(format.reader, file)
+    try:
+        image = format.reader(file)
+    except ValueError as error:
+        image = format.reader(_without_png_metadata(file, error))
     rules.check_pixels(*image.size)
     if isinstance(image, PngImageFile):
         _scale_transparent_colour(image)
@@ -87,16 +89,10 @@ def _check_png_size(file: BinaryIO, rules: MediaRules) -> None:
         file.seek(length - 4, SEEK_CUR)
 
 
-def _despite_metadata(read: Callable[[BinaryIO], ImageFile], file: BinaryIO) -> ImageFile:
-    try:
-        return read(file)
-    except ValueError as error:
-        if "MAX_TEXT" not in str(error):  # Pillow's limit for a PNG, which Photoshop can pass
-            raise
-        return read(_without_png_metadata(file))
-
-
-def _without_png_metadata(file: BinaryIO) -> BinaryIO:
+def _without_png_metadata(file: BinaryIO, error: ValueError) -> BinaryIO:
+    """Raises `error`, unless it is of Pillow's limit on metadata, which Photoshop can pass."""
+    if "MAX_TEXT" not in str(error):
+        raise error
     file.seek(0)
     file, lean = BytesIO(file.read()), BytesIO()  # so that no length can ask for more than there is
     lean.write(file.read(8))
