@@ -47,10 +47,7 @@ class Prompt:
     @property
     def sources(self) -> list[Path | str]:
         """All the images and frames that its line names."""
-        names = list(self.images)
-        if self.field == "messages":
-            with_sources(self.content, names.append)
-        return list(map(self.locate, names))
+        return list(map(self.locate, [*self.images, *_names_in(self.field, self.content)]))
 
     def echo(self, shared_images: Sequence[str]) -> dict[str, Any]:
         """What a result repeats of it."""
@@ -148,7 +145,7 @@ def _read_record(
         expected = "string" if field == "prompt" else "list"
         raise FileError(f"{where}: {field} must be a non-empty {expected}, not {brief(content)}")
     images = [name for key in _IMAGE_FIELDS for name in _names(record.pop(key, []), key, where)]
-    if not (images or _names_images(field, content)) and (stray := find_image_field(record)):
+    if not (images or _names_in(field, content)) and (stray := find_image_field(record)):
         raise FileError(
             f"{where}: {stray} is not read; name images in image, or videos in messages"
         )
@@ -164,11 +161,12 @@ def _read_record(
     return Prompt(index, where, field, content, params, prompt_id, images)
 
 
-def _names_images(field: str, content: Any) -> bool:
+def _names_in(field: str, content: Any) -> list[str]:
+    """Of the images and frames in a line's messages."""
     names: list[str] = []
     if field == "messages":
         with_sources(content, names.append)
-    return bool(names)
+    return names
 
 
 def _names(value: Any, key: str, where: str) -> list[str]:
