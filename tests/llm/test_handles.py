@@ -27,7 +27,7 @@ def test_a_streams_diffs_add_up_to_the_unstreamed_result(llm, stop):
 
 
 def test_a_reader_that_falls_behind_gets_one_merged_update(llm, monkeypatch):
-    with stepping_by_hand(monkeypatch) as allow:
+    with stepping_by_hand(llm, monkeypatch) as allow:
         handle = llm.generate_async(PROMPT, greedy(max_tokens=30), streaming=True)
         allow(2)
         first = next(handle)
@@ -57,7 +57,7 @@ def test_handles_work_in_an_event_loop(llm):
 
 
 def test_giving_up_on_a_wait_leaves_the_request_running(llm, monkeypatch):
-    with stepping_by_hand(monkeypatch):
+    with stepping_by_hand(llm, monkeypatch):
         handle = llm.generate_async(PROMPT, greedy())
         with pytest.raises(TimeoutError):
             handle.result(timeout=0.01)
@@ -70,7 +70,7 @@ def test_giving_up_on_a_wait_leaves_the_request_running(llm, monkeypatch):
 def test_abort_keeps_what_was_generated_and_spares_the_others(llm, monkeypatch):
     params = greedy(n=2, max_tokens=50)
     expected = answer(llm, PROMPT, params)
-    with stepping_by_hand(monkeypatch) as allow:
+    with stepping_by_hand(llm, monkeypatch) as allow:
         quiet, spared = llm.generate_async(PROMPT, params), llm.generate_async(PROMPT, params)
         streamed = llm.generate_async(PROMPT, params, streaming=True)
         allow(5)

@@ -170,7 +170,7 @@ def test_a_large_batch_decodes_only_a_little_ahead_of_the_engine(llm, pixels, mo
     prompts[9], prompts[20] = about(random_image(220, 220)), about(cut_short())  # over the budget
     requests = llm._frontend.preparer.prepare(prompts, [SHORT] * 40)
     alive = []
-    with stepping_by_hand(monkeypatch):
+    with stepping_by_hand(llm, monkeypatch):
         handles = llm._frontend.submit(
             requests, on_finish=lambda _: alive.append(sum(each() is not None for each in pixels))
         )
@@ -241,7 +241,7 @@ def test_a_request_that_has_ended_holds_no_image(llm, pixels, monkeypatch):
 
 def test_pixels_that_arrive_just_after_an_abort_are_not_run(llm, monkeypatch):
     queried = llm._frontend.stats().prompt_tokens_queried
-    with painting_by_hand(llm) as painters, stepping_by_hand(monkeypatch):
+    with painting_by_hand(llm) as painters, stepping_by_hand(llm, monkeypatch):
         blocker = llm.generate_async([5], SHORT)
         handle = llm.generate_async(about(square(8)), SHORT)
         handle.abort()

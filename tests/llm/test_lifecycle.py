@@ -98,7 +98,7 @@ def test_shutdown_fails_open_requests_and_keeps_finished_ones(folder, monkeypatc
     llm = open_llm(folder)
     finished = llm.generate_async("hello", greedy())
     result = finished.result(PATIENCE_S)
-    with stepping_by_hand(monkeypatch) as allow:
+    with stepping_by_hand(llm, monkeypatch) as allow:
         running = llm.generate_async("hello", greedy(max_tokens=100))
         threading.Timer(0.2, allow, [50]).start()  # shutdown waits for a step that has begun
         llm.shutdown()

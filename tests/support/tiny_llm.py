@@ -36,8 +36,12 @@ def is_idle(llm):
 
 
 @contextmanager
-def stepping_by_hand(monkeypatch):
+def stepping_by_hand(llm, monkeypatch):
     """Gives a function that lets the engine take so many more steps. It runs free afterwards."""
+    # An earlier request that stopped has left a step in flight, which would use up a permit.
+    thread = llm._frontend._thread
+    while thread._call(lambda: thread._engine.has_work):
+        pass
     permits = threading.Semaphore(0)
     step = Engine.step
 
