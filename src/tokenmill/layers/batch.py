@@ -1,14 +1,33 @@
 """One step, as the layers see it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from tokenmill.kernels.attention.work import AttentionWork
 from tokenmill.kernels.latent.shares import AbsorbedWork
 from tokenmill.kernels.latent.slices import Expansion
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
+
+
+class Taps:
+    """Keeps the residual stream as it enters some layers. The final norm counts as one more."""
+
+    def __init__(self, layers: Sequence[int]) -> None:
+        self._layers = layers
+        self._streams: dict[int, Tensor] = {}
+        self.scale = 1.0  # set by a model that holds its stream divided
+
+    def offer(self, layer: int, stream: Tensor) -> None:
+        if layer in self._layers:
+            self._streams[layer] = stream
+
+    def joined(self) -> Tensor:
+        """After the forward pass: [tokens, taps * hidden], in the order asked for."""
+        streams = torch.cat([self._streams[layer] for layer in self._layers], dim=1)
+        return streams if self.scale == 1 else streams.mul_(self.scale)
 
 
 @dataclass(frozen=True)
@@ -20,6 +39,7 @@ class Batch:
     caches: Sequence[PagedKV]  # by layer
     expansion: Expansion | None = None  # in latent attention: of the last chunks, if they are long
     shifts: Tensor | None = None  # [3, tokens], from a token's index to its positions on three axes
+    taps: Taps = field(default_factory=lambda: Taps(()))
 
     @property
     def positions(self) -> Tensor:

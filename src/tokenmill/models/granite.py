@@ -53,9 +53,11 @@ class Granite(Llama):
         divided.rms_norm_eps = config.rms_norm_eps / config.residual_multiplier**2
         super().__init__(divided, weights, llama_attention(config, variant), mlp)
         self.embedding_gain = config.embedding_multiplier / config.residual_multiplier
+        self.residual_multiplier = config.residual_multiplier
         self.lm_head = DividedHead(self.lm_head, config.logits_scaling)
 
     def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:
+        batch.taps.scale = self.residual_multiplier
         return super().forward(embeddings * self.embedding_gain, batch)
 
 

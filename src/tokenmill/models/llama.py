@@ -107,9 +107,10 @@ BuildBlock = Callable[[int, Weights], Block]
 
 class DecoderLayer(nn.Module):
     def __init__(
-        self, config: PreTrainedConfig, weights: Weights, attention: Block, mlp: Block
+        self, config: PreTrainedConfig, layer: int, weights: Weights, attention: Block, mlp: Block
     ) -> None:
         super().__init__()
+        self.layer = layer
         hidden, eps = config.hidden_size, config.rms_norm_eps
         self.input_layernorm = RMSNorm(weights.at("input_layernorm"), hidden, eps)
         self.self_attn = attention
@@ -122,6 +123,7 @@ class DecoderLayer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Each block's output joins the residual stream in the norm that follows it."""
         normed, stream = self.input_layernorm(x, residual, feeds=self.self_attn.entry)
+        batch.taps.offer(self.layer, stream)
         x = self.ranks.sum(self.self_attn(normed, rotation, batch))
         normed, stream = self.post_attention_layernorm(x, stream, feeds=self.mlp.entry)
         return self.ranks.sum(self.mlp(normed, batch)), stream
@@ -145,7 +147,7 @@ class Llama(CausalLM):
         self.rope = Rope(config, rope_size or Heads.from_config(config).size, weights.reader.device)
         places = [body.at(f"layers.{layer}") for layer in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(
-            DecoderLayer(config, place, attention(layer, place), mlp(layer, place))
+            DecoderLayer(config, layer, place, attention(layer, place), mlp(layer, place))
             for layer, place in enumerate(places)
         )
         self.norm = RMSNorm(body.at("norm"), hidden, config.rms_norm_eps)
@@ -155,7 +157,9 @@ class Llama(CausalLM):
         x, residual = embeddings, None
         for layer in self.layers:
             x, residual = layer(x, residual, rotation, batch)
-        hidden: Tensor = self.norm(x, residual)[0]
+        hidden: Tensor
+        hidden, stream = self.norm(x, residual)
+        batch.taps.offer(len(self.layers), stream)
         return hidden
 
 
