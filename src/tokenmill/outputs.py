@@ -37,11 +37,13 @@ class CompletionOutput:
 
 @dataclass(slots=True, kw_only=True)
 class RequestMetrics:
-    """Readings of `time.monotonic()`."""
+    """Times are readings of `time.monotonic()`."""
 
     arrival_time: float
     first_token_time: float | None
     finished_time: float | None
+    acceptance_length: float | None = None
+    """Tokens a step, after the first token: 1 unless drafts stood. None until there is a second."""
 
 
 @dataclass(slots=True, kw_only=True)

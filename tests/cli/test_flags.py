@@ -145,7 +145,7 @@ def test_help_shows_every_usable_setting_in_full(tokenmill):
     hidden = {
         field.name for field in fields(Settings) if f"--{field.name.replace('_', '-')}" not in words
     }
-    assert hidden == {"speculative_config"}
+    assert not hidden
 
 
 @pytest.mark.parametrize(

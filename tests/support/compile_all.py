@@ -35,8 +35,9 @@ from tokenmill.models.factory import FAMILIES
 from tokenmill.quant.formats import nvfp4_native
 from tokenmill.quant.readers import read_quantization
 from tokenmill.runner import runner
+from tokenmill.runner.capacity import Capacity
 from tokenmill.runner.kv_cache import CacheLayout
-from tokenmill.runner.runner import Capacity, Runner
+from tokenmill.runner.runner import Runner
 
 SHAPE = {
     "vocab_size": 9600,
@@ -179,7 +180,7 @@ def compile_for(capability, extent="usual"):
     torch.nn.functional.linear = skipped_matmul  # slow on a CPU, and its results are not used
     # The FP4 kernel's trial needs results, and here no kernel runs.
     trusting = mock.patch.object(nvfp4_native, "_is_trusted", return_value=True)
-    extremes = mock.patch.object(runner, "_doublings", lambda largest: [largest, 1])
+    extremes = mock.patch.object(runner, "doublings", lambda largest: [largest, 1])
     with trusting, extremes, compiling_for(int(capability)) as compiled:
         block_sums(torch.empty(1, BLOCK_SIZE))
         swiglu(torch.empty(1, 256))

@@ -34,6 +34,8 @@ class Run:
     measurements: list[Measurement]
     concurrency: int  # the most requests that were ever open
     preemptions: int
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 def bench_sampling(
@@ -84,12 +86,15 @@ def run_requests(
     rehearsal = [prepare(frontend, each, sampling) for each in with_other_images(requests[:warmup])]
     _keep_busy(frontend, requests[:warmup], rehearsal, concurrency, streaming, "Warming up")
     frontend.reset_prefix_cache()
-    preemptions = frontend.stats().preemptions
+    before = frontend.stats()
     outputs = _keep_busy(frontend, requests, prepared, concurrency, streaming, "Measuring")
+    after = frontend.stats()
     return Run(
         measurements=list(map(_measurement, outputs, image_lens)),
         concurrency=concurrency,
-        preemptions=frontend.stats().preemptions - preemptions,
+        preemptions=after.preemptions - before.preemptions,
+        draft_tokens=after.draft_tokens - before.draft_tokens,
+        accepted_tokens=after.accepted_tokens - before.accepted_tokens,
     )
 
 
@@ -186,4 +191,5 @@ def _measurement(output: RequestOutput, image_len: int) -> Measurement:
         first_token=metrics.first_token_time,
         finished=metrics.finished_time,
         image_len=image_len,
+        acceptance_length=metrics.acceptance_length,
     )

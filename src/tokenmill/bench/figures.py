@@ -21,6 +21,7 @@ class Measurement:
     first_token: float
     finished: float
     image_len: int = 0  # the tokens that images and videos add to the text
+    acceptance_length: float | None = None
 
     @property
     def latency(self) -> float:
@@ -91,6 +92,16 @@ def streaming_metrics(requests: Sequence[Measurement]) -> dict[str, Any]:
         "ttft_percentiles": distribution(first_token_ms),
         "tpot_percentiles": distribution(token_ms),
         "gen_tps_percentiles": distribution(speeds),
+    }
+
+
+def decoding_stats(requests: Sequence[Measurement]) -> dict[str, Any]:
+    """Acceptance length is a request's tokens after the first, over the steps that gave them."""
+    lengths = [(r.output_len - 1, r.acceptance_length) for r in requests if r.acceptance_length]
+    steps = sum(tokens / length for tokens, length in lengths)
+    return {
+        "acceptance_length": sum(tokens for tokens, _ in lengths) / steps if steps else None,
+        "acceptance_percentiles": distribution(length for _, length in lengths),
     }
 
 

@@ -56,6 +56,7 @@ def build_report(
         "request_info": figures.request_info(requests) | {"concurrency": run.concurrency},
         "performance": figures.performance(requests, num_devices=info.ranks),
         "streaming_metrics": figures.streaming_metrics(requests),
+        "decoding_stats": _decoding_stats(info, run),
         "dataset": figures.length_stats(requests),
         "startup": asdict(startup),
         "memory": memory,
@@ -104,6 +105,16 @@ def _version(package: str) -> str:
         return "(not installed)"
 
 
+def _decoding_stats(info: EngineInfo, run: Run) -> dict[str, Any] | None:
+    if info.speculation is None:
+        return None
+    return figures.decoding_stats(run.measurements) | {
+        "drafts": info.speculation,
+        "num_draft_tokens": run.draft_tokens,
+        "num_accepted_draft_tokens": run.accepted_tokens,
+    }
+
+
 def _limit(info: EngineInfo, run: Run, ceilings: Ceilings | None) -> dict[str, Any]:
     if info.cost is None or ceilings is None:
         return {"share": None, "reason": _NO_LIMIT}
@@ -119,8 +130,13 @@ def _limit(info: EngineInfo, run: Run, ceilings: Ceilings | None) -> dict[str, A
         "floor_ms": 1e3 * floor.seconds,
         "share": floor.seconds / elapsed,
     }
+    left_out = []
     if any(request.image_len for request in run.measurements):
-        limit["leaves_out"] = "the vision tower, and decoding and resizing images"
+        left_out.append("the vision tower, and decoding and resizing images")
+    if info.speculation:
+        left_out.append("drafts, which can lift the share above 100%")
+    if left_out:
+        limit["leaves_out"] = "; ".join(left_out)
     if info.cost.idle_expert_bytes and slots > 1:
         even = floor_of(cost=info.cost.with_even_routing(slots))
         limit["share_with_even_routing"] = even.seconds / elapsed

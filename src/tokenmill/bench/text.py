@@ -31,6 +31,13 @@ DISTRIBUTIONS = {
     "tpot_percentiles": ("TPOT", "Time per output token (ms)"),
     "gen_tps_percentiles": ("GTPS", "Output speed (tps/user)"),
 }
+DRAFT_LABELS = {
+    "drafts": "Drafts",
+    "num_draft_tokens": "Draft tokens",
+    "num_accepted_draft_tokens": "  of which accepted",
+    "acceptance_length": "Acceptance length of all requests",
+}
+ACCEPTANCE = {"acceptance_percentiles": ("AL", "Acceptance length (tokens a step)")}
 LABEL_WIDTH = 50
 GIB = 1 << 30
 
@@ -38,10 +45,13 @@ GIB = 1 << 30
 def format_report(report: Mapping[str, Any]) -> str:
     """The details first, so that the headline figures are the ones left on the screen."""
     figures = report["performance"] | report["streaming_metrics"]
+    decoding = report["decoding_stats"]
     sections = {
         **distribution_sections(figures, DISTRIBUTIONS),
+        **(distribution_sections(decoding, ACCEPTANCE) if decoding else {}),
         "Engine": list(_engine_lines(report)),
         "Requests": [*labelled(report["request_info"], REQUEST_LABELS), *_cache_lines(report)],
+        **({"Speculation": labelled(decoding, DRAFT_LABELS)} if decoding else {}),
         "Performance": labelled(figures, PERFORMANCE_LABELS),
         "Hardware limit": list(_limit_lines(report["limit"])),
     }

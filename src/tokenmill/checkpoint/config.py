@@ -37,30 +37,44 @@ def load_config(
     folder: Path, *, overrides: Mapping[str, Any] | None, trust_remote_code: bool
 ) -> PreTrainedConfig:
     """Overrides edit the JSON, not the finished object, so that derived values follow them."""
-    path = folder / "config.json"
-    if not path.is_file():
-        raise ModelError(f"{folder} has no config.json, so it is not a Hugging Face model")
-    stored = read_json(path)
+    stored = read_config(folder)
     overrides = deepcopy(dict(overrides or {}))
-    try:
-        fields = _apply_overrides(stored, overrides)
-        if (model_type := str(fields.get("model_type"))) in _OTHER_NAMES:
-            fields["model_type"] = _OTHER_NAMES[model_type]
-        _mend_switches(fields)
-        config_class = _config_class(folder, fields, trust_remote_code)
-        config = config_class.from_dict(fields, name_or_path=str(folder))
-    except ModelError:
-        raise
-    except Exception as error:  # config classes validate with errors of any type
-        source = f"{path} with hf_overrides" if overrides else path
-        raise ModelError(f"{source} is not valid: {' '.join(str(error).split())}") from error
-
+    config = config_from(folder, stored, overrides, trust_remote_code=trust_remote_code)
+    config_class = type(config)
     known = {*stored, *dir(config_class), *_ROPE_KEYS, "quantization_config", "head_dim"}
     if known & _EXPERT_COUNT_KEYS:
         known |= _EXPERT_COUNT_KEYS
     for key in sorted(overrides.keys() - known):
         logger.warning("hf_overrides sets %r, which %s does not know", key, config_class.__name__)
     return config
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    if not path.is_file():
+        raise ModelError(f"{folder} has no config.json, so it is not a Hugging Face model")
+    return read_json(path)
+
+
+def config_from(
+    folder: Path,
+    stored: dict[str, Any],
+    overrides: dict[str, Any] | None = None,
+    *,
+    trust_remote_code: bool = False,
+) -> PreTrainedConfig:
+    try:
+        fields = _apply_overrides(stored, overrides or {})
+        if (model_type := str(fields.get("model_type"))) in _OTHER_NAMES:
+            fields["model_type"] = _OTHER_NAMES[model_type]
+        _mend_switches(fields)
+        config_class = _config_class(folder, fields, trust_remote_code)
+        return config_class.from_dict(fields, name_or_path=str(folder))
+    except ModelError:
+        raise
+    except Exception as error:  # config classes validate with errors of any type
+        source = f"{folder / 'config.json'}{' with hf_overrides' if overrides else ''}"
+        raise ModelError(f"{source} is not valid: {' '.join(str(error).split())}") from error
 
 
 def _config_class(

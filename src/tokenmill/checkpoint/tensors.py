@@ -59,7 +59,7 @@ class TensorFiles:
         self._files.close()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._file_of
+        return name in self.names
 
     @property
     def names(self) -> AbstractSet[str]:
@@ -85,16 +85,23 @@ class TensorFiles:
         return tensor
 
     def _file(self, name: str) -> Any:
-        if name not in self._file_of:
-            raise ModelError(f"the checkpoint in {self.folder} has no tensor {name}")
+        self._check_present(name)
         return self._file_of[name]
+
+    def _check_present(self, name: str) -> None:
+        if name not in self:
+            raise ModelError(f"the checkpoint in {self.folder} has no tensor {name}")
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ModelError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull`")
 
 
 def _open(path: Path) -> Any:
     try:
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ModelError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull`")
+        refuse_lfs_pointer(path)
         return safe_open(path, framework="pt")
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror or error}") from error

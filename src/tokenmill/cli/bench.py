@@ -1,5 +1,6 @@
 """`tokenmill bench`: measure the engine on random prompts or on a dataset."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -60,6 +61,9 @@ def _add_command(
         take_place_among_ranks(settings)
         most_open = flags.read_concurrency(concurrency)
         sampling = bench_sampling(temperature, top_p, top_k)
+        # Past its end an answer loops, which would flatter a drafter.
+        if dataset and default_concurrency == 1 and settings.get("speculative_config"):
+            sampling = replace(sampling, ignore_eos=False)
         workload = flags.read_workload(
             dataset,
             input_len,

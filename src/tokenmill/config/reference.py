@@ -10,6 +10,7 @@ from tokenmill.config.kinds import Choice
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.config.serving import SERVER_SPELLINGS, ServerSettings
 from tokenmill.config.settings import Settings
+from tokenmill.config.speculation import SPECULATION_SPELLINGS, Speculation
 from tokenmill.config.spellings import (
     SPELLINGS,
     Converted,
@@ -64,6 +65,12 @@ tokenmill serve MODEL -tp 8 --eplb-config '{"num_redundant_experts": 8}'
 tokenmill serve MODEL -tp 8 --eplb-config plan.yaml
 ```"""
 
+_SPECULATION = """\
+### Keys of `speculative_config`
+
+[Speculative decoding](speculation.md) explains the methods. The second table has the spellings of
+TensorRT-LLM and vLLM that are accepted too."""
+
 _SERVER = """\
 ## Server
 
@@ -107,15 +114,22 @@ def render() -> str:
         if group == "Ranks":
             ignored = [f"vLLM's `{key}` has no effect: {why}." for key, why in IGNORED_KEYS.items()]
             parts += [_BALANCING, _options_table(options_of(Balancing)), "\n".join(ignored)]
+        if group == "Speculation":
+            parts += [_SPECULATION, _options_table(options_of(Speculation))]
+            parts.append(_spellings_table(SPECULATION_SPELLINGS))
     parts += [_SERVER, _options_table(options_of(ServerSettings))]
     parts += [_SAMPLING, _options_table(options_of(SamplingParams))]
     parts += [_STRUCTURED, _options_table(options_of(StructuredOutputsParams)), _SPELLINGS]
+    parts.append(_spellings_table({**SPELLINGS, **SERVER_SPELLINGS}))
+    return "\n\n".join(parts) + "\n"
+
+
+def _spellings_table(spellings: Mapping[str, Rule]) -> str:
     keys_by_meaning: dict[str, list[str]] = {}
-    for key, rule in {**SPELLINGS, **SERVER_SPELLINGS}.items():
+    for key, rule in spellings.items():
         keys_by_meaning.setdefault(_meaning(rule), []).append(f"`{key}`")
     rows = [(", ".join(keys), meaning) for meaning, keys in keys_by_meaning.items()]
-    parts.append(_table(("Key", "Meaning here"), rows))
-    return "\n\n".join(parts) + "\n"
+    return _table(("Key", "Meaning here"), rows)
 
 
 def _options_table(options: Mapping[str, Option]) -> str:

@@ -23,6 +23,7 @@ from tokenmill.config.kinds import (
 from tokenmill.config.media_limits import DEFAULT_LIMITS, read_limits
 from tokenmill.config.rank_sizes import settle_rank_sizes
 from tokenmill.config.sampling import NEUTRAL, SamplingParams
+from tokenmill.config.speculation import Speculation, SpeculationTable
 from tokenmill.config.spellings import translate
 from tokenmill.errors import SettingsError
 
@@ -242,7 +243,10 @@ class Settings:
     )
 
     speculative_config: Mapping[str, Any] | None = _speculation(
-        None, Table(), "How draft tokens are proposed.", supported=(None,)
+        None,
+        SpeculationTable(),
+        'Guess tokens ahead and check several in one step: {"method": "ngram"}, or an EAGLE-3 '
+        'head as {"model": "..."}.',
     )
 
     def __post_init__(self) -> None:
@@ -271,6 +275,10 @@ class Settings:
         if not self.enable_eplb and self.eplb_config is None:
             return None
         return Balancing(**self.eplb_config or {})
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return Speculation(**self.speculative_config) if self.speculative_config else None
 
 
 def _check_sampling_defaults(defaults: Mapping[str, float]) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tokenmill.config.balancing import read_balancing
@@ -226,6 +227,7 @@ def translate(
     given: Iterable[tuple[Any, Any]],
     own: Mapping[str, Option],
     spellings: Mapping[str, Rule] = SPELLINGS,
+    describe_unknown: Callable[[str], str] | None = None,
 ) -> dict[str, Any]:
     """Checked values under the names of `own` and of `RankSize` rules, from any spelling."""
     values: dict[str, Any] = {}
@@ -233,7 +235,7 @@ def translate(
     for key, raw in _flatten(given):
         rule = Same(key) if key in own else spellings.get(key)
         if rule is None:
-            raise SettingsError(_describe_unknown(key, own))
+            raise SettingsError((describe_unknown or partial(_describe_unknown, own=own))(key))
         if raw is None and key not in _NULL_MATTERS:
             continue
         for setting, value in _apply(rule, key, raw, own):

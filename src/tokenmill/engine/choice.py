@@ -15,6 +15,7 @@ class Choice:
         params = prepared.params
         self.index = index
         self.token_ids: list[int] = []
+        self.num_extra = 0  # tokens that came in a step beside its first, thanks to drafts
         self.scores: list[Scores] = []  # one for each token, if they are asked for
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None

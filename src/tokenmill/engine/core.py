@@ -24,14 +24,16 @@ from tokenmill.models.factory import NativeFactory
 from tokenmill.models.formats import weight_format
 from tokenmill.parallel.ranks import ALONE, Ranks
 from tokenmill.runner.device import check_machine, choose_dtype, device_name
+from tokenmill.runner.drafting.plan import DraftPlan
 from tokenmill.runner.encoder import PictureTooLargeError
 from tokenmill.runner.memory import is_out_of_memory
 from tokenmill.runner.results import PendingResult
 from tokenmill.runner.sampler import TokenMasks
 from tokenmill.runner.startup import start_runner
 from tokenmill.runner.timing import PhaseTimer
+from tokenmill.scheduler.news import SchedulerStats
 from tokenmill.scheduler.plan import Step, StepPlan
-from tokenmill.scheduler.scheduler import Scheduler, SchedulerStats
+from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import SequenceSpec
 from tokenmill.text.grammar import Grammars
 
@@ -63,14 +65,14 @@ class Engine:
         self._is_alone, timer = ranks is ALONE, timer or PhaseTimer()
         self._device = device = check_machine(settings)
         factory = NativeFactory(folder, config, settings)
+        drafts = DraftPlan(config, settings) if settings.speculation else None
         dtype = choose_dtype(settings.dtype, config.dtype, device)
         recipe, all_ids = load_recipe(folder, config, settings), config.get_text_config().vocab_size
         vocab_size = min(vocab_size or all_ids, all_ids)
         try:
             with self._on_device():
-                started = start_runner(
-                    factory, recipe, settings, device, dtype, vocab_size, timer, ranks, announce
-                )
+                model = factory, recipe, settings, device, dtype, vocab_size
+                started = start_runner(*model, timer, ranks, announce, drafts)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -88,6 +90,8 @@ class Engine:
             max_num_batched_tokens=capacity.max_num_batched_tokens,
             enable_prefix_caching=settings.enable_prefix_caching,
             feature_room=self._runner.encoder.plan.room if self._runner.encoder else None,
+            depths=drafts.depths() if drafts else None,
+            sees_next_token=layout.draft is not None,
         )
         self._holds_up_others = settings.enable_attention_dp and not self._is_alone
         self._overlap = settings.async_scheduling
@@ -110,6 +114,7 @@ class Engine:
             kv_cache_tokens=capacity.num_pages * layout.page_size // len(layout.groups),
             memory_budget_bytes=started.memory_budget,
             cost=ModelCost.of(self._runner.model),
+            speculation=str(drafts) if drafts else None,
         )
         logger.info("%s", self.info)
 
@@ -202,7 +207,8 @@ class Engine:
                     # Masks depend on the tokens in flight. The forward pass hides the time of both.
                     unsampled = self._runner.forward(plan)
                     report = self._read_in_flight()
-                    pending = self._runner.sample(unsampled, self._compute_masks(constrained))
+                    masks = self._compute_masks(constrained, unsampled.read_drafts())
+                    pending = self._runner.sample(unsampled, masks)
                 else:
                     pending = self._runner.launch(plan)
         except RuntimeError as error:
@@ -227,12 +233,12 @@ class Engine:
             return StepReport([], None, [])
         (plan, pending), self._in_flight = self._in_flight, None
         result = pending.wait()
-        tokens = self._scheduler.commit(plan, result.tokens)
+        tokens = self._scheduler.commit(plan, result.tokens, result.seconds)
         self._masks.forget_finished()
         return StepReport(tokens, result.logprobs, result.prompt_logprobs)
 
-    def _compute_masks(self, constrained: Constrained) -> TokenMasks:
-        masks, failures = self._masks.compute(constrained)
+    def _compute_masks(self, sequences: Constrained, drafts: list[list[int]] | None) -> TokenMasks:
+        masks, failures = self._masks.compute(sequences, drafts)
         for sequence_id, _ in failures:
             self.abort(sequence_id)  # which discards the token that this step samples for it
         self._failures += failures

@@ -21,7 +21,7 @@ from tokenmill.engine.visuals.commission import Outcome
 from tokenmill.engine.visuals.studio import Studio
 from tokenmill.errors import RequestError
 from tokenmill.runner.timing import PhaseTimer
-from tokenmill.scheduler.scheduler import SchedulerStats
+from tokenmill.scheduler.news import SchedulerStats
 from tokenmill.scheduler.sequence import SequenceSpec
 from tokenmill.text.chat import Message
 from tokenmill.text.tokenizer import Tokenizer

@@ -1,6 +1,8 @@
 """The tokens that one constrained sequence may take next."""
 
 from collections.abc import Iterable
+from copy import copy
+from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher
@@ -40,10 +42,23 @@ class Guide:
 
     def follow(self, tokens: list[int]) -> None:
         """Catch up with the sequence, whose prompt leads `tokens`."""
-        new = tokens[len(self.spec.prompt) + len(self._output) :]
+        self.take(tokens[len(self.spec.prompt) + len(self._output) :])
+
+    def take(self, new: list[int]) -> None:
         self._output += new
         if self.matcher and new:
             self.matcher.consume_tokens(new)
+
+    def fork(self) -> Self:
+        """A copy for following drafts, which may be wrong. Not every grammar can roll back."""
+        other = copy(self)
+        other._output = self._output.copy()
+        other.matcher = self.matcher and self.matcher.deep_copy()
+        return other
+
+    def goes_on_after(self, token: int, bits: Bits) -> bool:
+        """Whether this mask allows the token, and another can follow it."""
+        return self._allows(bits, token) and token not in self._stop_ids
 
     def narrow(self, bits: Bits) -> None:
         """From the matcher's mask, if there is a matcher, to the tokens that may be sampled."""
@@ -69,11 +84,14 @@ class Guide:
             )
         bits[:] = _pack(stops, self._vocab_size)
 
+    def _allows(self, bits: Bits, token: int) -> bool:
+        return token < self._vocab_size and bool(bits[token // 32] >> token % 32 & 1)
+
     def _clear(self, bits: Bits, tokens: Iterable[int]) -> list[int]:
         """Returns those of `tokens` that were allowed."""
         cleared = []
         for token in tokens:
-            if token < self._vocab_size and bits[token // 32] >> token % 32 & 1:
+            if self._allows(bits, token):
                 bits[token // 32] ^= np.int32(1) << token % 32
                 cleared.append(token)
         return cleared

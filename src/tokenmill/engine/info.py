@@ -25,10 +25,11 @@ class EngineInfo:
     cost: ModelCost | None  # of one rank's part; None outside the engine's process
     ranks: int = 1
     mode: str | None = None  # how several ranks share the work
+    speculation: str | None = None  # how tokens are drafted
 
     def __str__(self) -> str:
         return (
             f"{self.device_name}: {self.dtype} with {self.weight_format} weights, a context of "
             f"{self.max_model_len:,} tokens, and a KV cache of {self.kv_cache_tokens:,} tokens "
             f"in {self.kv_cache_format}"
-        )
+        ) + (f"; drafts by {self.speculation}" if self.speculation else "")

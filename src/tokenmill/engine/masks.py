@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterable
 
 import numpy as np
 from llguidance import LLExecutor
@@ -52,36 +53,70 @@ class Masks:
             return {}
         return {index: each for index, each in enumerate(plan.sampled) if each.spec.constraint}
 
-    def compute(self, constrained: Constrained) -> tuple[TokenMasks, list[Failure]]:
-        """Once all earlier tokens are committed. What a failed sequence samples is meaningless."""
-        sequences = {index: each for index, each in constrained.items() if not each.finished}
-        guides = [self._guides[each.spec.id] for each in sequences.values()]
-        bits = np.full((len(guides), self._words), -1, dtype=np.int32)
-        faults: dict[int, str] = {}
-        for guide, sequence in zip(guides, sequences.values(), strict=True):
+    def compute(
+        self, constrained: Constrained, drafts: list[list[int]] | None = None
+    ) -> tuple[TokenMasks, list[Failure]]:
+        """Once all earlier tokens are committed. What a failed sequence samples is meaningless.
+
+        With `drafts` for each decode, there are masks for its run as far as they may stand.
+        """
+        guides, failures = {}, []
+        for index, sequence in constrained.items():
+            if sequence.finished:
+                continue
             try:
-                guide.follow(sequence.tokens)
+                (guide := self._guides[sequence.spec.id]).follow(sequence.tokens)
+                guides[index] = guide
             except BaseException as fault:
-                faults[guide.spec.id] = describe_fault(fault)
-        sound = {row: each for row, each in enumerate(guides) if each.spec.id not in faults}
-        is_filled = self._fill_in_parallel(sound, bits)
-        for row, guide in sound.items():
-            try:
-                if guide.matcher and not is_filled:
-                    fill_next_token_bitmask(guide.matcher, bits, row)
-                guide.narrow(bits[row])
-            except BaseException as fault:
-                faults[guide.spec.id] = describe_fault(fault)
-        return TokenMasks(np.fromiter(sequences, np.int32), bits), list(faults.items())
+                failures.append((sequence.spec.id, describe_fault(fault)))
+        masks = self._fill(guides, failures)
+        return self._look_ahead(guides, masks, drafts) if drafts else masks, failures
 
     def close(self) -> None:
         self._executor = None  # which ends its threads
         self._guides.clear()
         self._started.clear()
 
-    def _fill_in_parallel(self, guides: dict[int, Guide], bits: Bits) -> bool:
+    def _fill(self, guides: dict[int, Guide], failures: list[Failure]) -> TokenMasks:
+        """A guide that fails gets no mask."""
+        bits = np.full((len(guides), self._words), -1, dtype=np.int32)
+        is_filled = self._fill_in_parallel(guides.values(), bits)
+        failed_rows = []
+        for row, guide in enumerate(guides.values()):
+            try:
+                if guide.matcher and not is_filled:
+                    fill_next_token_bitmask(guide.matcher, bits, row)
+                guide.narrow(bits[row])
+            except BaseException as fault:
+                failures.append((guide.spec.id, describe_fault(fault)))
+                failed_rows.append(row)
+        masks = TokenMasks(np.fromiter(guides, np.int32), bits)
+        return TokenMasks(*(np.delete(c, failed_rows, 0) for c in masks)) if failed_rows else masks
+
+    def _look_ahead(
+        self, guides: dict[int, Guide], first: TokenMasks, drafts: list[list[int]]
+    ) -> TokenMasks:
+        """A fault here only ends the run: the sequence itself may never come this way."""
+        by_place, width = [first], 1 + len(drafts[0])
+        for place in range(width - 1):
+            ahead = {}
+            for index, bits in zip(by_place[-1].indices.tolist(), by_place[-1].bits, strict=True):
+                guide = guides[index]
+                if index < len(drafts) and guide.goes_on_after(drafts[index][place], bits):
+                    try:
+                        fork = guide if place else guide.fork()
+                        fork.take([drafts[index][place]])
+                        ahead[index] = fork
+                    except BaseException as fault:
+                        logger.debug("not following a draft: %s", describe_fault(fault))
+            by_place.append(self._fill(guides := ahead, failures=[]))
+        rows = np.concatenate([each.indices * width + place for place, each in enumerate(by_place)])
+        order = rows.argsort()
+        return TokenMasks(rows[order], np.concatenate([each.bits for each in by_place])[order])
+
+    def _fill_in_parallel(self, guides: Iterable[Guide], bits: Bits) -> bool:
         """False if that is not worth it, or if it fails and the culprit remains to be found."""
-        matchers = [(each.matcher, row) for row, each in guides.items() if each.matcher]
+        matchers = [(each.matcher, row) for row, each in enumerate(guides) if each.matcher]
         if self._threads < 2 or len(matchers) < _FEWEST_IN_PARALLEL:
             return False
         try:

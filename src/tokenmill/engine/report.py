@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tokenmill.runner.scores import PromptLogprobs, TokenLogprobs
-from tokenmill.scheduler.scheduler import NewToken
+from tokenmill.scheduler.news import NewToken
 
 
 @dataclass(frozen=True)

@@ -95,8 +95,14 @@ class Request:
                     arrival_time=self.arrival_time,
                     first_token_time=self.first_token_time,
                     finished_time=self.finished_time,
+                    acceptance_length=self._acceptance_length(),
                 ),
             )
+
+    def _acceptance_length(self) -> float | None:
+        decoded = sum(len(choice.token_ids) - 1 for choice in self.choices if choice.token_ids)
+        steps = decoded - sum(choice.num_extra for choice in self.choices)
+        return decoded / steps if steps else None
 
     # The writer's side.
 

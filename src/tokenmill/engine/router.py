@@ -10,7 +10,7 @@ from tokenmill.engine.report import StepReport
 from tokenmill.engine.request import Request
 from tokenmill.errors import EngineError, RequestError
 from tokenmill.runner.scores import TokenLogprobs
-from tokenmill.scheduler.scheduler import NewToken
+from tokenmill.scheduler.news import NewToken
 from tokenmill.text.decoding import TokenTexts
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -49,7 +49,7 @@ class Router:
         collecting = self._collecting
         for new in report.tokens:
             token_ids = collecting.get(new.sequence_id)
-            if token_ids is not None and new.finish_reason is None:
+            if token_ids is not None and new.finish_reason is None and not new.is_extra:
                 token_ids.append(new.token)
             else:
                 self._add_token(new, report.logprobs, now)
@@ -103,6 +103,7 @@ class Router:
                 if count is not None:
                     assert table is not None
                     choice.add_scores(Scores.of(table, new.index, count))
+                choice.num_extra += new.is_extra
                 choice.add(new.token, new.finish_reason, new.stop_token)
                 request.record(choice, now)
         except Exception as error:

@@ -19,6 +19,7 @@ from tokenmill.errors import ModelError, RequestError, SettingsError
 from tokenmill.media.recipes import load_recipe, pack_recipe
 from tokenmill.models.factory import NativeFactory
 from tokenmill.runner.device import check_machine
+from tokenmill.runner.drafting.plan import DraftPlan
 from tokenmill.runner.timing import PhaseTimer
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -37,7 +38,7 @@ class Startup:
         self.config = config = load_config(
             folder, overrides=settings.hf_overrides, trust_remote_code=settings.trust_remote_code
         )
-        self._check_model(settings)
+        self.drafts = self._check_model(settings)
         generation = load_generation_config(folder, config)
         sampling_defaults = _sampling_defaults(generation, settings)
         recipe = load_recipe(folder, config, settings)
@@ -72,6 +73,8 @@ class Startup:
             return self.folder
         # A snapshot's folder is named after its commit, which holds if the branch moves.
         folder = locate(self.model, revision=self.folder.name, weights=True)
+        if self.drafts:
+            self.drafts.download()
         self.timer.mark("download")
         return folder
 
@@ -91,10 +94,11 @@ class Startup:
             with suppress(RequestError):  # such requests will be told
                 self.grammars.load_vocabulary()
 
-    def _check_model(self, settings: Settings) -> None:
+    def _check_model(self, settings: Settings) -> DraftPlan | None:
         # The engine's own factory will say the same.
         with _muted("tokenmill.quant"), _muted("tokenmill.models"), _muted("tokenmill.balance"):
             NativeFactory(self.folder, self.config, settings)
+            return DraftPlan(self.config, settings) if settings.speculation else None
 
 
 def start(model: str, settings: Settings, timer: PhaseTimer) -> Frontend:

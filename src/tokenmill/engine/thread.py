@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeVar
 from tokenmill.engine.info import EngineInfo
 from tokenmill.engine.report import StepReport
 from tokenmill.errors import EngineError
-from tokenmill.scheduler.scheduler import SchedulerStats
+from tokenmill.scheduler.news import SchedulerStats
 from tokenmill.scheduler.sequence import SequenceSpec
 
 logger = logging.getLogger(__name__)

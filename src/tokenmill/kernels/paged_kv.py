@@ -53,6 +53,9 @@ class TokenPlaces:
     positions: Tensor  # int32 [tokens]
     _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
+    def at(self, tokens: Tensor | slice) -> TokenPlaces:
+        return TokenPlaces(self.rows[tokens], self.positions[tokens])
+
     def once_per_table(self, derive: Callable[..., T], kv: PagedKV, *options: int) -> T:
         """`derive(kv, self, *options)`. On a CPU, it pays for layers to share index arithmetic."""
         key = derive, kv.page_table, kv.window, options

@@ -12,6 +12,7 @@ from tokenmill.errors import ModelError
 from tokenmill.kernels.attention import paged_attention
 from tokenmill.kernels.attention.work import AttentionWork
 from tokenmill.kernels.fp8 import FP8, Activation
+from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
 from tokenmill.kernels.rope_cache import PLAIN_ROPE, HeadNorms, Positioning, rope_and_cache
 from tokenmill.layers.batch import Batch
 from tokenmill.layers.linear import Linear
@@ -106,5 +107,9 @@ class PagedAttention(nn.Module):
         """Norm, rotate, cache and attend: [tokens, q + k + v] -> [tokens, heads * head size]."""
         assert isinstance(batch.work, AttentionWork)
         kv = batch.caches[self.layer]
-        query = rope_and_cache(qkv, rotation, kv, batch.places, self.norms, self.positioning)
+        query = self.remember(qkv, rotation, kv, batch.places)
         return paged_attention(query, kv, batch.places, batch.work, self.scale, feeds.wanted_input)
+
+    def remember(self, qkv: Tensor, rotation: Tensor, kv: PagedKV, places: TokenPlaces) -> Tensor:
+        """All but attend -> the queries."""
+        return rope_and_cache(qkv, rotation, kv, places, self.norms, self.positioning)

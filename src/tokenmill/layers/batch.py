@@ -11,6 +11,8 @@ from tokenmill.kernels.latent.shares import AbsorbedWork
 from tokenmill.kernels.latent.slices import Expansion
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
 
+NORMED = -1  # among taps: what leaves the final norm
+
 
 class Taps:
     """Keeps the residual stream as it enters some layers. The final norm counts as one more."""
@@ -26,8 +28,11 @@ class Taps:
 
     def joined(self) -> Tensor:
         """After the forward pass: [tokens, taps * hidden], in the order asked for."""
-        streams = torch.cat([self._streams[layer] for layer in self._layers], dim=1)
-        return streams if self.scale == 1 else streams.mul_(self.scale)
+        return torch.cat([self._true_stream(layer) for layer in self._layers], dim=1)
+
+    def _true_stream(self, layer: int) -> Tensor:
+        stream = self._streams[layer]
+        return stream if self.scale == 1 or layer == NORMED else stream * self.scale
 
 
 @dataclass(frozen=True)

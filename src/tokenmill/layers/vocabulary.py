@@ -53,18 +53,27 @@ def load_vocabulary(
 ) -> tuple[Embedding, Head]:
     """As in transformers, a tied weight may have either name, and two unequal ones both count."""
     reader, ranks = weights.reader, weights.ranks
-    cut = Cut(vocab_size, hidden_size, _own_rows(ranks, vocab_size))
     first = f"{weights.body}.embed_tokens.weight"
     output = weights.at_first_of("lm_head", "language_model.lm_head").prefix
     if not tied or find_quantized_tensor(reader, output):
-        embedding = reader.read(first, cut)
-        layer = Linear.load(weights, hidden_size, {output: Outputs(vocab_size, cut.rows)})
-    else:
-        names = [name for name in (first, f"{output}.weight") if reader.has(name, expected=False)]
-        stored = [reader.read(name, cut) for name in names or [first]]
-        embedding, head = stored[0], stored[-1]
-        layer = Linear(PlainWeight(pack_weight(embedding if head.equal(embedding) else head)))
+        own = load_embedding(weights.at(weights.body), vocab_size, hidden_size)
+        return own, load_head(weights, vocab_size, hidden_size, output)
+    cut = Cut(vocab_size, hidden_size, _own_rows(ranks, vocab_size))
+    names = [name for name in (first, f"{output}.weight") if reader.has(name, expected=False)]
+    stored = [reader.read(name, cut) for name in names or [first]]
+    embedding, head = stored[0], stored[-1]
+    layer = Linear(PlainWeight(pack_weight(embedding if head.equal(embedding) else head)))
     return Embedding(embedding, ranks), Head(layer, ranks, vocab_size)
+
+
+def load_embedding(weights: Weights, vocab_size: int, hidden_size: int) -> Embedding:
+    cut = Cut(vocab_size, hidden_size, _own_rows(weights.ranks, vocab_size))
+    return Embedding(weights.reader.read(weights.name("embed_tokens.weight"), cut), weights.ranks)
+
+
+def load_head(weights: Weights, vocab_size: int, hidden_size: int, name: str = "lm_head") -> Head:
+    rows = Outputs(vocab_size, _own_rows(weights.ranks, vocab_size))
+    return Head(Linear.load(weights, hidden_size, {name: rows}), weights.ranks, vocab_size)
 
 
 def _own_rows(ranks: Ranks, vocab_size: int) -> Rows:

@@ -12,7 +12,7 @@ from tokenmill.errors import ModelError
 from tokenmill.kernels.fp8 import Activation
 from tokenmill.kernels.rope_cache import PLAIN_ROPE, HeadNorms, Positioning
 from tokenmill.layers.attention import Heads, PagedAttention
-from tokenmill.layers.batch import Batch
+from tokenmill.layers.batch import NORMED, Batch
 from tokenmill.layers.linear import Linear, load_mlp
 from tokenmill.layers.norm import RMSNorm
 from tokenmill.layers.rope import Rope
@@ -31,6 +31,7 @@ class Variant:
     output_bias: bool = False
     qk_norm: bool = False
     scale: float | None = None  # of the scores; by default, one over the root of the head size
+    inputs: int | None = None  # by default, the hidden size
 
 
 class Block(nn.Module, ABC):
@@ -65,7 +66,7 @@ class Attention(Block):
                 key=weights.read("k_norm.weight", heads.size),
                 eps=config.rms_norm_eps,
             )
-        self.qkv_proj = Linear.load(weights, hidden, parts, bias=variant.qkv_bias)
+        self.qkv_proj = Linear.load(weights, variant.inputs or hidden, parts, bias=variant.qkv_bias)
         self.attend = PagedAttention(
             weights,
             layer,
@@ -157,9 +158,10 @@ class Llama(CausalLM):
         x, residual = embeddings, None
         for layer in self.layers:
             x, residual = layer(x, residual, rotation, batch)
-        hidden: Tensor
         hidden, stream = self.norm(x, residual)
+        assert isinstance(hidden, Tensor)
         batch.taps.offer(len(self.layers), stream)
+        batch.taps.offer(NORMED, hidden)
         return hidden
 
 

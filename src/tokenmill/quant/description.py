@@ -15,6 +15,7 @@ class Quantization:
     rules: tuple[Rule, ...] = ()  # how the checkpoint stores linear layers; the first match counts
     excluded: Modules = Modules()  # noqa: RUF009 (it is frozen)
     on_load: str | None = None  # "fp8" or "nvfp4": what an unquantized checkpoint becomes
+    spares_output: bool = True  # from `on_load`: logits that decide a token keep their precision
     kv_cache: Literal["fp8"] | None = None
     stored_kv_scales: bool = False
     activations: bool = True  # False computes on the decoded weights alone

@@ -79,9 +79,8 @@ class StoredLinear:
         }
         self._activations = quantization.activations
         self._schemes = {name: _settle(reader, quantization, name) for name in parts}
-        # Logits decide the token, so the output layer keeps its precision.
-        is_output = any(name in OUTPUT_LAYER for name in parts)
-        self._wanted = None if is_output else quantization.on_load
+        is_spared = quantization.spares_output and any(name in OUTPUT_LAYER for name in parts)
+        self._wanted = None if is_spared else quantization.on_load
         # For the log: why it is not in the format that one would expect.
         self.remark = _disagreement(quantization, self._schemes) or self._cost_of_cuts()
         if self._wanted == "nvfp4" and inputs % BLOCK:

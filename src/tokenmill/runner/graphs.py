@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,22 +22,35 @@ def decode_shape(size: int) -> StepShape:
     return StepShape(tokens=size, decodes=size, chunks=0)
 
 
-def mixed_shape(size: int, max_num_seqs: int) -> StepShape:
-    sequences = min(size, max_num_seqs)
+def mixed_shape(size: int, max_decodes: int) -> StepShape:
+    sequences = min(size, max_decodes)
     return StepShape(tokens=size, decodes=sequences, chunks=sequences)
 
 
-def graph_shapes(max_tokens: int, max_num_seqs: int) -> list[StepShape]:
-    shapes = [decode_shape(size) for size in padded_sizes(min(max_tokens, max_num_seqs))]
+def graph_shapes(max_tokens: int, max_decodes: int) -> list[StepShape]:
+    shapes = [decode_shape(size) for size in padded_sizes(min(max_tokens, max_decodes))]
     mixed_sizes = [size for size in padded_sizes(max_tokens) if size >= min(16, max_tokens)]
-    return shapes + [mixed_shape(size, max_num_seqs) for size in mixed_sizes]
+    return shapes + [mixed_shape(size, max_decodes) for size in mixed_sizes]
+
+
+class _Arena:
+    """Graphs that never run at once can share their memory."""
+
+    @cached_property
+    def pool_and_stream(self) -> tuple[Any, torch.cuda.Stream]:
+        return torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
 
 class StepGraphs:
-    def __init__(self) -> None:
+    def __init__(self, arena: _Arena | None = None) -> None:
+        self._arena = arena or _Arena()
         self._graphs: dict[StepShape, torch.cuda.CUDAGraph] = {}
         self._shapes: dict[bool, list[StepShape]] = {False: [], True: []}  # by "has chunks"
         self._output = torch.empty(0)
+
+    def sibling(self) -> Self:
+        """For graphs of another function, in the same memory."""
+        return type(self)(self._arena)
 
     def capture(self, shapes: Iterable[StepShape], forward: Callable[[StepShape], Tensor]) -> None:
         """`forward` must be warm for each shape, and harmless to run on the largest."""
@@ -43,7 +58,7 @@ class StepGraphs:
         shapes = sorted(shapes, reverse=True)
         if not shapes:
             return
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        pool, stream = self._arena.pool_and_stream
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             self._output = forward(shapes[0])  # also gives cuBLAS its workspace on this stream

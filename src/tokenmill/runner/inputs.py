@@ -13,6 +13,7 @@ from tokenmill.kernels.latent.slices import Expansion
 from tokenmill.kernels.paged_kv import TokenPlaces
 from tokenmill.media.recipes.base import Recipe
 from tokenmill.runner.planning import Planner, Planners
+from tokenmill.runner.row_state import RowState
 from tokenmill.scheduler.plan import TEXT, Span, Step
 
 PADDING_ROW = -1
@@ -32,10 +33,11 @@ class StepShape(NamedTuple):
 class Arranged(NamedTuple):
     """A step whose chunks are in the order of its tokens."""
 
-    decode_rows: list[int]
+    decode_rows: list[int]  # a draft counts as one more decode of its row
     decode_lengths: list[int]
     paged: list[Span]  # attend straight from the cache, as decodes do
     expanded: list[Span]  # their work depends on the host's tables, so they rule out a graph
+    width: int = 1  # decodes of each row
 
     @property
     def chunks(self) -> list[Span]:
@@ -53,6 +55,7 @@ NOTHING = Arranged([], [], [], [])
 class _Fields(NamedTuple):
     counts: Array  # [4]: the real rows of each table
     rows: Array  # [tokens]
+    cells: Array  # [tokens] of the rows' state if there are drafts, and otherwise `rows` again
     ids_and_positions: Array  # [2, tokens or a few more]
     slots_and_shifts: Array  # [4, tokens] if the model sees, and otherwise empty
     tables: list[Array]  # of attention's work
@@ -67,28 +70,26 @@ class Inputs(NamedTuple):
 
 
 class StepInputs:
-    """Owns the buffer that graphs read, and each row's last token and length."""
+    """Owns the buffer that graphs read."""
 
     def __init__(
-        self,
-        planners: Planners,
-        largest: StepShape,
-        max_rows: int,
-        device: torch.device,
-        recipe: Recipe | None,
+        self, planners: Planners, largest: StepShape, state: RowState, recipe: Recipe | None = None
     ) -> None:
-        self._planners = planners
+        self._planners, self._state = planners, state
         self._sees = recipe is not None
         self._has_axes = recipe is not None and recipe.HAS_AXES
-        self._row_shifts = np.zeros(max_rows, dtype=np.int32)  # of the tokens that decode
+        self._row_shifts = np.zeros(state.max_rows, dtype=np.int32)  # of the tokens that decode
         size = max(self._bounds(shape)[-1] for shape in (largest, largest._replace(chunks=0)))
-        self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
-        self._row_state = torch.zeros(2, max_rows, dtype=torch.int32, device=device)
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=state.device)
 
     def arrange(self, step: Step) -> Arranged:
+        rows, lengths, width = step.decode_rows, step.decode_lengths, 1 + step.depth
+        if step.depth:
+            rows = np.repeat(rows, width).tolist()
+            lengths = np.add.outer(lengths, range(width)).ravel().tolist()
         if self._planners.expansions is None:
-            return Arranged(step.decode_rows, step.decode_lengths, step.spans, [])
-        arranged = Arranged(step.decode_rows, step.decode_lengths, [], [])
+            return Arranged(rows, lengths, step.spans, [], width)
+        arranged = Arranged(rows, lengths, [], [], width)
         choices = self._planners.expansions.choose(_bounds_of(step.spans))
         for span, expands in zip(step.spans, choices, strict=True):
             (arranged.expanded if expands else arranged.paged).append(span)
@@ -109,7 +110,7 @@ class StepInputs:
         """Give decodes their token and position, which the host may not know yet."""
         fields = self._fields(self._buffer, shape)
         given = fields.ids_and_positions[:, : shape.tokens]
-        torch.where(given == ON_DEVICE, self._row_state[:, fields.rows], given, out=given)
+        torch.where(given == ON_DEVICE, self._state.read(fields.cells), given, out=given)
         work = self._planner(shape).work(fields.counts, *fields.tables)
         seen = fields.slots_and_shifts[:, : shape.tokens]
         shifts = seen[1:] if self._has_axes else None
@@ -118,10 +119,6 @@ class StepInputs:
     def places(self, shape: StepShape) -> TokenPlaces:
         fields = self._fields(self._buffer, shape)
         return TokenPlaces(fields.rows, fields.ids_and_positions[1, : shape.tokens])
-
-    def advance(self, sampled_at: TokenPlaces, tokens: Tensor) -> None:
-        """Make the sampled tokens their rows' next input."""
-        self._row_state[:, sampled_at.rows] = torch.stack([tokens, sampled_at.positions + 1])
 
     def _planner(self, shape: StepShape) -> Planner:
         return self._planners.mixed if shape.chunks else self._planners.decodes
@@ -137,6 +134,8 @@ class StepInputs:
             fields.ids_and_positions[0, start:stop] = chunk.token_ids
             fields.ids_and_positions[1, start:stop] = np.arange(chunk.start, chunk.stop)
         fields.rows[stop:] = PADDING_ROW
+        if self._state.max_drafts:
+            fields.cells[:decodes] = self._state.cells(fields.rows[:decodes], step.width)
         if self._sees:
             self._pack_pictures(step, fields)
 
@@ -163,6 +162,7 @@ class StepInputs:
         return [
             (1, 4),
             (1, shape.tokens),
+            (1, shape.tokens if self._state.max_drafts else 0),
             (2, _aligned(shape.tokens)),
             (4, shape.tokens if self._sees else 0),
             *self._planner(shape).table_shapes(*shape),
@@ -173,13 +173,14 @@ class StepInputs:
         return list(accumulate(sizes, initial=0))
 
     def _fields(self, buffer: Array, shape: StepShape) -> _Fields:
-        counts, rows, ids_and_positions, slots_and_shifts, *tables = (
+        counts, rows, cells, ids_and_positions, slots_and_shifts, *tables = (
             buffer[start : start + rows * cols].reshape(rows, cols)
             for start, (rows, cols) in zip(
                 self._bounds(shape), self._field_shapes(shape), strict=False
             )
         )
-        return _Fields(counts[0], rows[0], ids_and_positions, slots_and_shifts, tables)
+        cells = cells if self._state.max_drafts else rows
+        return _Fields(counts[0], rows[0], cells[0], ids_and_positions, slots_and_shifts, tables)
 
 
 def _bounds_of(spans: list[Span]) -> list[tuple[int, int]]:

@@ -25,12 +25,14 @@ from tokenmill.kernels.penalties import (
 )
 from tokenmill.kernels.sampling import SamplingState, sample_tokens
 from tokenmill.kernels.transfer import upload
+from tokenmill.scheduler.plan import REJECTED
 from tokenmill.scheduler.sequence import Sequence
 
 MAX_EDITS = MAX_LOGIT_BIAS + MAX_STOP_TOKEN_IDS + MAX_EOS_IDS
 MIN_TEMPERATURE = 1e-5  # anything colder is greedy
 MIN_TOP_P = 1e-30  # keeps a tiny top_p from rounding to zero in float32
 NO_LOGPROBS = -1
+NO_DRAFT = -3  # equals nothing that is sampled
 
 
 class TokenMasks(NamedTuple):
@@ -45,6 +47,15 @@ class TokenMasks(NamedTuple):
         if start == stop:
             return None
         return TokenMasks(self.indices[start:stop] - part.start, self.bits[start:stop])
+
+    def every(self, step: int, first: int) -> "TokenMasks | None":
+        """For `logits[first::step]`."""
+        chosen = self.indices % step == first
+        return TokenMasks(self.indices[chosen] // step, self.bits[chosen]) if chosen.any() else None
+
+    def last_of_runs(self) -> NDArray[np.int64]:
+        """The rows with a mask whose next row has none."""
+        return np.setdiff1d(self.indices, self.indices - 1).astype(np.int64)
 
 
 class Sampler:
@@ -129,16 +140,52 @@ class Sampler:
         the token that produced its logits. `host_rows` is the host's copy of `rows`.
         `logits` is unchanged, except in masked rows that ask for no log-probabilities.
         """
-        if self._is_adjusted[host_rows].any():
-            logits = adjust_logits(logits, rows, positions, self._penalties, self._edits)
-        elif masks and self.num_logprobs(host_rows[masks.indices]) is not None:
-            logits = logits.clone()
-        if masks:
-            self._mask(logits, masks)
-        tokens = sample_tokens(logits, rows, positions, self._state, self._vocab_size)
+        tokens = self._choose(logits, rows, positions, host_rows, masks)
         if self._is_penalized[host_rows].any():
             count_tokens(tokens, rows, self._penalties)
         return tokens
+
+    def sample_runs(
+        self,
+        logits: Tensor,
+        rows: Tensor,
+        positions: Tensor,
+        host_rows: np.ndarray,
+        drafts: Tensor,
+        masks: TokenMasks | None = None,
+    ) -> Tensor:
+        """As `sample`, for runs of a token and its `drafts`, [n, depth].
+
+        What follows a draft other than the token sampled before it is `REJECTED`.
+        """
+        width = 1 + drafts.shape[1]
+        if width == 1:
+            return self.sample(logits, rows, positions, host_rows, masks)
+        if not self._is_penalized[host_rows].any():
+            return without_rejected(self._choose(logits, rows, positions, host_rows, masks), drafts)
+        columns: list[Tensor] = []
+        for place in range(width):  # each token's penalties count the tokens before it
+            scores, own_rows, own_positions = (
+                each[place::width].clone(memory_format=torch.contiguous_format)
+                for each in (logits, rows, positions)
+            )
+            own_masks = masks and masks.every(width, place)
+            tokens = self._choose(scores, own_rows, own_positions, host_rows[::width], own_masks)
+            if place:
+                tokens = tokens.where(columns[-1] == drafts[:, place - 1], REJECTED)
+            count_tokens(tokens, own_rows, self._penalties)
+            columns.append(tokens)
+        return torch.stack(columns, dim=1).flatten()
+
+    def is_plain(self, rows: list[int]) -> bool:
+        """Whether `sample_padded` does all that these rows ask for."""
+        host_rows = np.array(rows, dtype=np.int64)
+        return not self._is_adjusted[host_rows].any() and self.num_logprobs(host_rows) is None
+
+    def sample_padded(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        """For a graph. Padding's row of -1 becomes the spare one."""
+        rows = rows % (self._spare_row + 1)
+        return sample_tokens(logits, rows, positions, self._state, self._vocab_size)
 
     def num_logprobs(self, host_rows: np.ndarray) -> int | None:
         """The largest `logprobs` that any of these rows asks for."""
@@ -155,6 +202,22 @@ class Sampler:
             self._mask(each, TokenMasks(np.arange(len(logits), dtype=np.int32), bits))
             tokens = sample_tokens(each, rows, positions, self._state, self._vocab_size)
         count_tokens(tokens, rows, self._penalties)
+
+    def _choose(
+        self,
+        logits: Tensor,
+        rows: Tensor,
+        positions: Tensor,
+        host_rows: np.ndarray,
+        masks: TokenMasks | None,
+    ) -> Tensor:
+        if self._is_adjusted[host_rows].any():
+            logits = adjust_logits(logits, rows, positions, self._penalties, self._edits)
+        elif masks and self.num_logprobs(host_rows[masks.indices]) is not None:
+            logits = logits.clone()
+        if masks:
+            self._mask(logits, masks)
+        return sample_tokens(logits, rows, positions, self._state, self._vocab_size)
 
     def _mask(self, logits: Tensor, masks: TokenMasks) -> None:
         mask_logits(logits, self._upload(masks.indices), self._upload(masks.bits))
@@ -208,6 +271,13 @@ class Sampler:
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return upload(array, self._device)
+
+
+def without_rejected(tokens: Tensor, drafts: Tensor) -> Tensor:
+    """In place: [n * (1 + depth)] tokens keep, in each run, those up to the first wrong draft."""
+    runs = tokens.view(len(drafts), -1)
+    runs[:, 1:].masked_fill_((runs[:, :-1] != drafts).cumsum(dim=1) > 0, REJECTED)
+    return tokens
 
 
 def _float_settings(params: SamplingParams) -> tuple[float, ...]:

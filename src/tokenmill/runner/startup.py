@@ -16,11 +16,14 @@ from tokenmill.models.base import CausalLM
 from tokenmill.models.factory import NativeFactory
 from tokenmill.parallel.ranks import ALONE, Ranks
 from tokenmill.runner import memory
+from tokenmill.runner.capacity import Capacity
 from tokenmill.runner.device import sparing_openmp
+from tokenmill.runner.drafting.plan import Drafting, DraftPlan
+from tokenmill.runner.drafting.runner import DraftingRunner
 from tokenmill.runner.encoder import EncoderPlan
 from tokenmill.runner.kv_cache import CacheLayout
 from tokenmill.runner.memory import GIB, Needs, gib
-from tokenmill.runner.runner import Capacity, Runner
+from tokenmill.runner.runner import Runner
 from tokenmill.runner.team import Team, load_with_team
 from tokenmill.runner.timing import PhaseTimer
 from tokenmill.scheduler.geometry import longest_sequence
@@ -36,6 +39,22 @@ class Started:
     memory_budget: int | None  # on a GPU: the most that this engine will take
 
 
+@dataclass(frozen=True)
+class _Loaded:
+    """All that a runner is made of, but its capacity."""
+
+    model: CausalLM
+    team: Team
+    layout: CacheLayout
+    vocab_size: int
+    sight: EncoderPlan | None
+    drafting: Drafting | None
+
+    def runner(self, capacity: Capacity) -> Runner:
+        parts = self.model, self.layout, capacity, self.vocab_size, self.team, self.sight
+        return DraftingRunner(*parts, self.drafting) if self.drafting else Runner(*parts)
+
+
 def start_runner(
     factory: NativeFactory,
     recipe: Recipe | None,
@@ -46,45 +65,50 @@ def start_runner(
     timer: PhaseTimer,
     ranks: Ranks = ALONE,
     announce: Callable[[Step], None] | None = None,
+    drafts: DraftPlan | None = None,
 ) -> Started:
     """All ranks end up with the same capacity and the same graphs."""
     wanted = _wanted_capacity(settings, factory.longest_context, device)
+    wanted = replace(wanted, max_drafts=drafts.max_drafts if drafts else 0)
     wanted = Capacity(*_least(ranks, *astuple(wanted)))
 
-    def load() -> tuple[CausalLM, Team, CacheLayout, EncoderPlan | None]:
+    def load() -> _Loaded:
         sees = recipe is not None
         model, team = load_with_team(factory, settings, device, dtype, ranks, announce, sees=sees)
         sizes = wanted.max_num_batched_tokens, wanted.max_model_len
         sight = EncoderPlan.of(recipe, model, settings, *sizes) if recipe else None
-        return model, team, CacheLayout(model.cache_specs, settings.block_size), sight
+        drafting = drafts.load(model) if drafts else None
+        draft_cache = drafting.cache_spec if drafting else None
+        layout = CacheLayout(model.cache_specs, settings.block_size, draft_cache)
+        return _Loaded(model, team, layout, vocab_size, sight, drafting)
 
     if device.type != "cuda":
         weights = factory.least_weight_bytes(dtype) * ranks.on_this_machine // ranks.count
         memory.check_fits_in_ram(weights)
         memory.keep_freed_ram()
         with sparing_openmp():  # steps will run in another thread
-            model, team, layout, sight = load()
+            loaded = load()
             timer.mark("weights")
             [budget] = _least(ranks, memory.cpu_cache_budget(settings, ranks.on_this_machine))
-            capacity = _fit(wanted, layout, budget, settings)
-            return Started(Runner(model, layout, capacity, vocab_size, team, sight), layout, None)
+            capacity = _fit(wanted, loaded.layout, budget, settings)
+            return Started(loaded.runner(capacity), loaded.layout, None)
 
     before = memory.held_bytes()
-    model, team, layout, sight = load()
+    loaded = load()
+    team, layout = loaded.team, loaded.layout
     weights = memory.held_bytes() - before
     timer.mark("weights")
     is_eager = settings.enforce_eager or not ranks.fits_in_graphs
     graph_tokens = 0 if is_eager else settings.max_cudagraph_capture_size
     if team.peers is not ALONE:
         graph_tokens = min(graph_tokens, most_tokens_in_parcels(team.peers))
-    workspace = _measure_workspace(model, layout, wanted, vocab_size, sight, graph_tokens, timer)
+    workspace = _measure_workspace(replace(loaded, team=Team()), wanted, graph_tokens, timer)
     needs = Needs(weights, workspace + (0 if ranks is ALONE else memory.NCCL_BYTES))
 
     def allocate() -> Runner:
         memory.held_bytes()
         [budget] = _least(ranks, memory.cache_budget(settings, needs, *torch.cuda.mem_get_info()))
-        capacity = _fit(wanted, layout, budget, settings)
-        return Runner(model, layout, capacity, vocab_size, team, sight)
+        return loaded.runner(_fit(wanted, layout, budget, settings))
 
     runner = None
     if ranks is ALONE:  # one of several cannot try again by itself
@@ -134,21 +158,14 @@ def _wanted_capacity(settings: Settings, longest_context: int, device: torch.dev
 
 
 def _measure_workspace(
-    model: CausalLM,
-    layout: CacheLayout,
-    wanted: Capacity,
-    vocab_size: int,
-    sight: EncoderPlan | None,
-    graph_tokens: int,
-    timer: PhaseTimer,
+    loaded: _Loaded, wanted: Capacity, graph_tokens: int, timer: PhaseTimer
 ) -> int:
     """Compile, then run the largest steps on a runner whose cache is a single page."""
     before = memory.held_bytes()
     # The page tables need not be wider than a cache that fills the card.
-    most_pages = torch.cuda.mem_get_info()[1] // layout.page_bytes
-    length = _longest_sequence(wanted, layout, most_pages)
-    capacity = replace(wanted, max_model_len=max(length, 1))
-    trial = Runner(model, layout, capacity, vocab_size, sight=sight)
+    most_pages = torch.cuda.mem_get_info()[1] // loaded.layout.page_bytes
+    length = _longest_sequence(wanted, loaded.layout, most_pages)
+    trial = loaded.runner(replace(wanted, max_model_len=max(length, 1)))
     with compiling_in_parallel():
         trial.warm_up()
     timer.mark("kernels")
@@ -159,21 +176,21 @@ def _measure_workspace(
     trial.warm_up()
     step = torch.cuda.memory_reserved() - resident
     # Steps of other sizes split the allocator's blocks differently, hence half as much again.
-    outside = memory.DRIVER_BYTES + len(shapes) * memory.GRAPH_BYTES
+    outside = memory.DRIVER_BYTES + trial.count_graphs(shapes) * memory.GRAPH_BYTES
     return resident - before + step * 3 // 2 + outside
 
 
 def _longest_sequence(wanted: Capacity, layout: CacheLayout, pages: int) -> int:
-    return longest_sequence(
-        pages, layout.page_size, layout.windows, wanted.max_num_batched_tokens, wanted.max_model_len
-    )
+    sizes = wanted.max_num_batched_tokens, wanted.max_model_len, wanted.lookahead
+    return longest_sequence(pages, layout.page_size, layout.windows, *sizes)
 
 
 def _fit(wanted: Capacity, layout: CacheLayout, budget: int, settings: Settings) -> Capacity:
     """Turn bytes into pages, and shorten the context if they cannot hold one sequence of it."""
     pages = max(min(budget, settings.kv_cache_max_bytes or budget), 0) // layout.page_bytes
     if settings.kv_cache_memory_bytes is None:  # no use in more than all sequences can fill
-        pages = min(pages, wanted.max_num_seqs * layout.pages_for(wanted.max_model_len))
+        each = layout.pages_for(wanted.max_model_len + wanted.lookahead)
+        pages = min(pages, wanted.max_num_seqs * each)
     if settings.kv_cache_max_tokens is not None:
         pages = min(pages, layout.pages_for(settings.kv_cache_max_tokens))
     length = _longest_sequence(wanted, layout, pages)

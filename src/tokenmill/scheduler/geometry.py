@@ -27,12 +27,26 @@ def peak_pages(length: int, page_size: int, window: Window | None, max_chunk: in
     return min(everything, 1 + count_pages(span - 1, page_size))
 
 
+def lookahead_of(max_drafts: int) -> int:
+    """Positions that a decode may write beyond the one that the host knows of.
+
+    The drafts of the step in flight may all stand, and its own drafts follow them.
+    """
+    return 2 * max_drafts
+
+
 def longest_sequence(
-    num_pages: int, page_size: int, windows: Windows, max_num_batched_tokens: int, limit: int
+    num_pages: int,
+    page_size: int,
+    windows: Windows,
+    max_num_batched_tokens: int,
+    limit: int,
+    lookahead: int = 0,
 ) -> int:
     """The largest length up to `limit` that always fits when alone in the pool; 0 if none does."""
+    max_chunk = max_num_batched_tokens + lookahead
 
     def pages_needed(length: int) -> int:
-        return sum(peak_pages(length, page_size, w, max_num_batched_tokens) for w in windows)
+        return sum(peak_pages(length + lookahead, page_size, w, max_chunk) for w in windows)
 
     return bisect_right(range(1, limit + 1), num_pages, key=pages_needed)

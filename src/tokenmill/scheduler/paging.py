@@ -20,16 +20,29 @@ class Pager:
     Methods that fill table entries append them to `writes` as (group, row, index, page).
     Only full pages are shared and a sequence resumes at a page boundary, so a shared page is
     never written again.
+
+    Every sequence holds `lookahead` more positions than it is known to need, for drafts. With
+    `sees_next_token`, what is cached for a position also depends on the token after it.
     """
 
     def __init__(
-        self, pool: PagePool, *, page_size: int, windows: Windows, max_chunk: int, reuse: bool
+        self,
+        pool: PagePool,
+        *,
+        page_size: int,
+        windows: Windows,
+        max_chunk: int,
+        reuse: bool,
+        lookahead: int = 0,
+        sees_next_token: bool = False,
     ) -> None:
         self._pool = pool
         self._page_size = page_size
         self._windows = windows
-        self._max_chunk = max_chunk
+        self._max_chunk = max_chunk + lookahead
         self._reuse = reuse
+        self._lookahead = lookahead
+        self._overhang = int(sees_next_token)  # tokens after a page that its digest covers
 
     def find_prefix(self, sequence: Sequence, max_tokens: int) -> int:
         """How many leading pages, within `max_tokens`, the sequence need not compute."""
@@ -44,7 +57,7 @@ class Pager:
 
     def pages_to_prefill(self, sequence: Sequence, prefix_pages: int) -> int:
         """The most free pages that computing all known tokens after that prefix will take."""
-        length = len(sequence.tokens)
+        length = len(sequence.tokens) + self._lookahead
         new = count_pages(length, self._page_size) - prefix_pages
         total = 0
         for group, window in enumerate(self._windows):
@@ -85,7 +98,7 @@ class Pager:
         self.publish(sequence)
         self._slide_windows(sequence)
         tables = sequence.page_tables
-        missing = range(len(tables[0]), count_pages(stop, self._page_size))
+        missing = range(len(tables[0]), count_pages(stop + self._lookahead, self._page_size))
         if len(missing) * len(tables) > self._pool.num_free:
             return False
         for group, table in enumerate(tables):
@@ -97,7 +110,7 @@ class Pager:
 
     def next_change(self, sequence: Sequence) -> int:
         """After `try_reserve`: the first position whose step will add a page or drop one."""
-        position = len(sequence.page_tables[0]) * self._page_size
+        position = len(sequence.page_tables[0]) * self._page_size - self._lookahead
         for window in self._windows:
             if window is not None:
                 oldest = first_visible_page(sequence.num_computed, self._page_size, window)
@@ -106,13 +119,15 @@ class Pager:
 
     def publish(self, sequence: Sequence) -> None:
         """Enter in the prefix cache the pages that planned steps fill with confirmed tokens."""
-        num_full = min(sequence.num_computed, len(sequence.tokens)) // self._page_size
+        confirmed = len(sequence.tokens) - self._overhang
+        num_full = min(sequence.num_computed, confirmed) // self._page_size
         if not self._reuse or num_full == sequence.num_published:
             return
         self._extend_digests(sequence, num_full)
         for group, table in enumerate(sequence.page_tables):
             for index in range(sequence.num_published, num_full):
-                self._pool.publish(table[index], (group, sequence.digests[index]))
+                if table[index] != NO_PAGE:  # it may have slid out before its next token came
+                    self._pool.publish(table[index], (group, sequence.digests[index]))
         sequence.num_published = num_full
 
     def detach(self, sequence: Sequence) -> None:
@@ -160,7 +175,8 @@ class Pager:
         digests, size, media = sequence.digests, self._page_size, sequence.spec.media
         digest = digests[-1] if digests else _first_digest(sequence.spec.cache_salt)
         for start in range(len(digests) * size, num_pages * size, size):
-            page_bytes = array("I", sequence.tokens[start : start + size]).tobytes()
+            tokens = sequence.tokens[start : start + size + self._overhang]
+            page_bytes = array("I", tokens).tobytes()
             if media is not None:
                 page_bytes += media.fingerprint(start, start + size)
             digest = sha256(digest + page_bytes).digest()

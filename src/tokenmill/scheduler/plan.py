@@ -8,6 +8,7 @@ import numpy as np
 from tokenmill.scheduler.sequence import Sequence
 
 TEXT = -1  # the slot of a token that is no part of a picture
+REJECTED = -2  # in place of a token that was sampled after a wrong draft
 
 
 class Encoding(NamedTuple):
@@ -27,10 +28,16 @@ class Span(NamedTuple):
     scored: int  # leading positions whose logits give the prompt's log-probabilities
     slots: np.ndarray | None = None  # of each token's features, if any has some
     shifts: np.ndarray | None = None  # as `Media` has them, for these tokens and the one after
+    next_token: int = 0  # unless it samples that
 
     @property
     def stop(self) -> int:
         return self.start + len(self.token_ids)
+
+    @property
+    def following(self) -> list[int]:
+        """For each token, the one after it."""
+        return [*self.token_ids[1:], self.next_token]
 
 
 class Step(NamedTuple):
@@ -41,6 +48,8 @@ class Step(NamedTuple):
     decode_lengths: list[int]
     spans: list[Span]
     encodings: list[Encoding]
+    depth: int = 0
+    is_whole: bool = False  # one graph takes it from drafting to accepting
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +73,7 @@ class Chunk:
             0 if spec.params.prompt_logprobs is None else scored,
             self.slots,
             spec.media.shifts_of(self.start, self.stop + 1) if spec.media else None,
+            0 if self.samples else sequence.tokens[self.stop],
         )
 
 
@@ -71,7 +81,8 @@ class Chunk:
 class StepPlan:
     """One step. Launch it before the scheduler is called again, as sequences and rows move on.
 
-    Sampled tokens come back in this order: the decodes, then the chunks that sample.
+    Sampled tokens come back in this order: the decodes, then the chunks that sample. Each
+    has a run of 1 + `depth` places, whose unused end is `REJECTED`.
     """
 
     # Sequences that got a row in this step, new or resumed; the runner rewrites those rows.
@@ -81,7 +92,9 @@ class StepPlan:
     # One new position each. Its token is in the device row, and the host may not know it yet.
     decodes: list[Sequence] = field(default_factory=list)
     decode_rows: list[int] = field(default_factory=list)
-    decode_lengths: list[int] = field(default_factory=list)  # the new position included
+    # The new position included. With drafts in flight, these are upper bounds.
+    decode_lengths: list[int] = field(default_factory=list)
+    depth: int = 0  # drafts that follow each decode's token
     chunks: list[Chunk] = field(default_factory=list)
     encodings: list[Encoding] = field(default_factory=list)
 
@@ -91,11 +104,13 @@ class StepPlan:
 
     @property
     def num_tokens(self) -> int:
-        return len(self.decodes) + sum(chunk.stop - chunk.start for chunk in self.chunks)
+        in_chunks = sum(chunk.stop - chunk.start for chunk in self.chunks)
+        return len(self.decodes) * (1 + self.depth) + in_chunks
 
     def step(self) -> Step:
         spans = [chunk.span() for chunk in self.chunks]
-        return Step(self.page_writes, self.decode_rows, self.decode_lengths, spans, self.encodings)
+        decodes = self.decode_rows, self.decode_lengths
+        return Step(self.page_writes, *decodes, spans, self.encodings, self.depth)
 
     def withdraw(self, sequence: Sequence) -> None:
         """While planning: take out the decode and the pages of one that is being preempted."""

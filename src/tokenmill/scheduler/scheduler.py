@@ -1,43 +1,20 @@
 """Continuous batching: which sequences take part in the next step, and with how many tokens."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import Counter
 
 from tokenmill.errors import RequestError
 from tokenmill.scheduler.budget import StepBudget
+from tokenmill.scheduler.depth import Depths
 from tokenmill.scheduler.features import FeatureRoom, FeatureTable
-from tokenmill.scheduler.geometry import Windows, longest_sequence
+from tokenmill.scheduler.geometry import Windows, longest_sequence, lookahead_of
 from tokenmill.scheduler.line import Line
+from tokenmill.scheduler.news import NewToken, SchedulerStats
 from tokenmill.scheduler.paging import Pager
-from tokenmill.scheduler.plan import Chunk, StepPlan
+from tokenmill.scheduler.plan import REJECTED, Chunk, StepPlan
 from tokenmill.scheduler.pool import PagePool
 from tokenmill.scheduler.sequence import NO_ROW, Sequence, SequenceSpec
 
 _ANY_LENGTH = 2**31 - 1  # positions are 32-bit on the device
-
-
-class NewToken(NamedTuple):
-    """A token that a sequence has gained."""
-
-    index: int  # type: ignore[assignment]  # its place among the step's sampled tokens
-    sequence_id: int
-    token: int
-    finish_reason: str | None  # "stop" or "length" on the last token; "error" on no real token
-    stop_token: int | None  # the stop id that ended the sequence; None for EOS
-    num_cached: int  # prompt tokens reused from the prefix cache
-
-
-@dataclass(frozen=True, slots=True)
-class SchedulerStats:
-    """The present load, and counts since the start."""
-
-    running: int
-    waiting: int
-    free_pages: int  # those that only the prefix cache keeps included
-    total_pages: int
-    preemptions: int
-    prompt_tokens_queried: int
-    prompt_tokens_hit: int
 
 
 class Scheduler:
@@ -62,12 +39,16 @@ class Scheduler:
         max_num_batched_tokens: int,
         enable_prefix_caching: bool,
         feature_room: FeatureRoom | None = None,  # if the model sees
+        depths: Depths | None = None,  # if tokens are drafted
+        sees_next_token: bool = False,  # as a draft head's cache does
     ) -> None:
         self._num_pages = num_pages
         self._num_groups = len(windows)
         self._budget = StepBudget(max_num_batched_tokens)
+        self._depths = depths or Depths(0)
+        lookahead = lookahead_of(self._depths.most)
         self._max_length = longest_sequence(
-            num_pages, page_size, windows, max_num_batched_tokens, _ANY_LENGTH
+            num_pages, page_size, windows, max_num_batched_tokens, _ANY_LENGTH, lookahead
         )
         self._pool = PagePool(num_pages)
         self._pager = Pager(
@@ -76,6 +57,8 @@ class Scheduler:
             windows=windows,
             max_chunk=max_num_batched_tokens,
             reuse=enable_prefix_caching,
+            lookahead=lookahead,
+            sees_next_token=sees_next_token,
         )
         self._features = FeatureTable(feature_room or FeatureRoom(0, 0))
         self._free_rows = list(reversed(range(max_num_seqs)))
@@ -125,15 +108,24 @@ class Scheduler:
         self._features.begin_step()
         self._plan_decodes(plan)
         self._plan_chunks(plan)
+        if plan.decodes and self._depths.most:  # drafts take only the room that prompts leave
+            room = self.step_tokens - plan.num_tokens
+            plan.depth = self._depths.choose(plan.decode_lengths, room, is_timed=not plan.chunks)
         return plan if plan.decodes or plan.chunks else None
 
-    def commit(self, plan: StepPlan, tokens: list[int]) -> list[NewToken]:
-        """Take the tokens that the oldest uncommitted plan has sampled."""
+    def commit(
+        self, plan: StepPlan, tokens: list[int], seconds: float | None = None
+    ) -> list[NewToken]:
+        """Take the tokens that the oldest uncommitted plan has sampled, in so many seconds."""
         self._budget.note_success()
-        new_tokens = []
-        for index, (sequence, token) in enumerate(zip(plan.sampled, tokens, strict=True)):
-            if sequence.finished:  # it stopped or was aborted after this step was planned
+        new_tokens, width = [], 1 + plan.depth
+        owners = [s for s in plan.sampled for _ in range(width)] if plan.depth else plan.sampled
+        for index, (sequence, token) in enumerate(zip(owners, tokens, strict=True)):
+            # It may have ended since this step was planned, or earlier in this run.
+            if sequence.finished or token == REJECTED:
                 continue
+            if (is_extra := index % width > 0) and sequence.row != NO_ROW:
+                sequence.num_computed += 1
             reason = stop_token = None
             if token < 0:  # the logits held no number
                 reason = "error"
@@ -146,9 +138,11 @@ class Scheduler:
                     reason = "length"
             if reason:
                 self._finish(sequence)
+            cached = sequence.num_cached
             new_tokens.append(
-                NewToken(index, sequence.spec.id, token, reason, stop_token, sequence.num_cached)
+                NewToken(index, sequence.spec.id, token, reason, stop_token, cached, is_extra)
             )
+        self._note_outcome(plan, new_tokens, seconds)
         return new_tokens
 
     def undo(self, plan: StepPlan, *, shrink: bool = True) -> None:
@@ -185,7 +179,18 @@ class Scheduler:
             preemptions=self._preemptions,
             prompt_tokens_queried=self._prompt_tokens_queried,
             prompt_tokens_hit=self._prompt_tokens_hit,
+            drafted_runs=self._depths.drafted_runs,
+            draft_tokens=self._depths.draft_tokens,
+            accepted_tokens=self._depths.accepted_tokens,
         )
+
+    def _note_outcome(self, plan: StepPlan, tokens: list[NewToken], seconds: float | None) -> None:
+        if plan.depth:
+            runs = Counter(new.index // (1 + plan.depth) for new in tokens)
+            accepted = [length - 1 for run, length in runs.items() if run < len(plan.decodes)]
+            self._depths.note_accepted(plan.depth, accepted)
+        if seconds is not None and not plan.chunks:
+            self._depths.note_time(plan.decode_lengths, plan.depth, seconds)
 
     def _plan_decodes(self, plan: StepPlan) -> None:
         """Give every decoding sequence one position.
@@ -200,11 +205,11 @@ class Scheduler:
             while sequence.row != NO_ROW and not self._try_reserve(sequence, 1, plan):
                 self._preempt_last(plan)
 
-        plan.decodes = list(self._decoding.values())
+        plan.decodes, in_doubt = list(self._decoding.values()), self._depths.most
         for sequence in plan.decodes:
             sequence.num_computed += 1
             plan.decode_rows.append(sequence.row)
-            plan.decode_lengths.append(sequence.num_computed)
+            plan.decode_lengths.append(sequence.num_computed + in_doubt)
 
     def _plan_chunks(self, plan: StepPlan) -> None:
         """Spend the rest of the step on prompts, and on recomputing preempted sequences."""

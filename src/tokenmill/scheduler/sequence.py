@@ -53,7 +53,8 @@ class Sequence:
         self.row = NO_ROW  # its row of device state, while it runs
         self.num_cached = 0  # prompt tokens reused from the prefix cache at first admission
 
-        self.num_computed = 0  # positions in its pages once every planned step has run
+        # Positions in its pages once every planned step has run. Drafts count once they stand.
+        self.num_computed = 0
         self.most_computed = 0  # the furthest it had come when it was preempted
         self.next_upkeep = 0  # decodes before this position need no bookkeeping
 

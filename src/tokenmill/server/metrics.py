@@ -13,13 +13,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from tokenmill.engine.report import StepReport
 from tokenmill.engine.request import Request
-from tokenmill.scheduler.scheduler import SchedulerStats
+from tokenmill.scheduler.news import SchedulerStats
 
 _SECONDS = [float(f"{step}e{power}") for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
 _COUNTS = [float(f"{step}e{power}") for power in range(7) for step in (1, 2, 5)]
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
-    "inter_token_latency_seconds": "From one token of a choice to its next.",
+    "inter_token_latency_seconds": "From a step that gave a choice tokens to the next.",
     "e2e_request_latency_seconds": "From arrival to the last token.",
     "request_queue_time_seconds": "From arrival to the first step.",
     "request_prefill_time_seconds": "From the first step to the first token.",
@@ -71,7 +71,8 @@ class Metrics:
             name: _Histogram(_SECONDS if name.endswith("seconds") else _COUNTS)
             for name in _HISTOGRAMS
         }
-        self._prompt_tokens = self._generation_tokens = 0
+        self._prompt_tokens = self._ended_tokens = 0
+        self._open: set[Request] = set()
         self._endings = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self._imbalance: dict[int, float] = {}  # by layer
         self._process = ProcessCollector(registry=None)
@@ -79,6 +80,7 @@ class Metrics:
         self._last_token_time: dict[int, float] = {}
 
     def on_open(self, request: Request) -> None:
+        self._open.add(request)
         self._unanswered |= dict.fromkeys(request.sequence_ids, request)
 
     def on_step(self, report: StepReport, stats: SchedulerStats) -> None:
@@ -96,9 +98,10 @@ class Metrics:
             if sequence_id == request.sequence_ids.start:
                 self._prompt_tokens += len(request.prepared.prompt_token_ids)
         last_times |= dict.fromkeys(continued | begun, now)
-        self._generation_tokens += len(continued) + len(begun)
 
     def on_finish(self, request: Request) -> None:
+        self._open.discard(request)
+        self._ended_tokens += _count_generated(request)
         for sequence_id, choice in zip(request.sequence_ids, request.choices, strict=True):
             self._unanswered.pop(sequence_id, None)
             self._last_token_time.pop(sequence_id, None)
@@ -163,6 +166,7 @@ class Metrics:
         used = 1 - stats.free_pages / stats.total_pages
         waiting = stats.waiting + sum(len(request.choices) for request in self.held_back)
         queried, hit = stats.prompt_tokens_queried, stats.prompt_tokens_hit
+        generated = self._ended_tokens + sum(map(_count_generated, self._open))
         yield gauge, "num_requests_running", "Sequences in the batch.", [stats.running]
         yield gauge, "num_requests_waiting", "Sequences in the queue.", [waiting]
         yield gauge, "kv_cache_usage_perc", "Pages in use, from 0 to 1.", [used]
@@ -171,9 +175,19 @@ class Metrics:
         yield counter, "prefix_cache_hits", "Prompt tokens found in the cache.", [hit]
         yield counter, "num_preemptions", "Sequences put back in the queue.", [stats.preemptions]
         yield counter, "prompt_tokens", "Tokens in answered prompts.", [self._prompt_tokens]
-        yield counter, "generation_tokens", "Tokens generated.", [self._generation_tokens]
+        yield counter, "generation_tokens", "Tokens generated.", [generated]
+        runs, drafts, accepted = stats.drafted_runs, stats.draft_tokens, stats.accepted_tokens
+        yield counter, "spec_decode_num_drafts", "Decodes that had draft tokens.", [runs]
+        yield counter, "spec_decode_num_draft_tokens", "Draft tokens verified.", [drafts]
+        yield counter, "spec_decode_num_accepted_tokens", "Draft tokens that stood.", [accepted]
+        length = 1 + accepted / max(runs, 1)
+        yield gauge, "spec_decode_acceptance_length", "Tokens that those decodes gave.", [length]
         for name, each in self._histograms.items():
             yield HistogramMetricFamily, name, _HISTOGRAMS[name], [each.buckets(), each.sum]
+
+
+def _count_generated(request: Request) -> int:
+    return sum(len(choice.token_ids) for choice in request.choices)
 
 
 def _exposition(families: list[Metric]) -> bytes:

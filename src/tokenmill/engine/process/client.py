@@ -40,7 +40,7 @@ from tokenmill.engine.report import StepReport
 from tokenmill.engine.sequencer import Sequencer
 from tokenmill.errors import SettingsError, TokenmillError
 from tokenmill.runner.timing import PhaseTimer
-from tokenmill.scheduler.scheduler import SchedulerStats
+from tokenmill.scheduler.news import SchedulerStats
 from tokenmill.scheduler.sequence import SequenceSpec
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from tokenmill.engine.process.specs import PackedSpecs
 from tokenmill.engine.report import StepReport
 from tokenmill.engine.traits import ModelTraits
 from tokenmill.errors import EngineError, FileError, ModelError, SettingsError, TokenmillError
-from tokenmill.scheduler.scheduler import SchedulerStats
+from tokenmill.scheduler.news import SchedulerStats
 
 T = TypeVar("T")
 

@@ -25,7 +25,7 @@ from tokenmill.engine.startup import Startup
 from tokenmill.models.cost import format_name
 from tokenmill.parallel.group import keep_to_loopback, loopback_store
 from tokenmill.runner.device import choose_dtype
-from tokenmill.scheduler.scheduler import SchedulerStats
+from tokenmill.scheduler.news import SchedulerStats
 from tokenmill.scheduler.sequence import SequenceSpec
 
 
@@ -54,6 +54,8 @@ class Crew:
         # Left open, these could come out differently on another machine.
         dtype = choose_dtype(self._settings.dtype, startup.config.dtype, startup.device)
         settings = replace(self._settings, device=str(startup.device), dtype=format_name(dtype))
+        if startup.drafts and startup.drafts.head_folder:
+            settings = _with_head_pinned(settings, startup.drafts.head_folder)
         place = self._torchrun or Place.on_one_machine(0, settings.tensor_parallel_size)
         store_port = None if self._torchrun else self._start_followers(startup, place.ranks)
         model = _source(startup.model, startup.folder)
@@ -146,6 +148,13 @@ def _source(name: str, folder: Path) -> Source:
     is_local = Path(name).expanduser() == folder
     # A snapshot's folder is named after its commit.
     return Source(str(folder.absolute()) if is_local else name, revision=folder.name)
+
+
+def _with_head_pinned(settings: Settings, folder: Path) -> Settings:
+    given = settings.speculative_config or {}
+    head = _source(given["model"], folder)
+    pinned = {**given, "model": head.name, "revision": head.revision or None}
+    return replace(settings, speculative_config=pinned)
 
 
 def _mode_of(settings: Settings) -> str:

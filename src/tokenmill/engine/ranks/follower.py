@@ -104,6 +104,8 @@ class _Follower:
             tokenizer = str(fetch("tokenizer", task.tokenizer, weights=False))
         settings = replace(settings, tokenizer=tokenizer, skip_tokenizer_init=tokenizer is None)
         startup = Startup(str(folder), settings, PhaseTimer())
+        if startup.drafts:
+            startup.drafts.download()  # the Hub's client lets one process of a machine do it
         startup.load_vocabulary()
         follow(
             folder,

@@ -22,8 +22,8 @@ from tokenmill.engine.ranks.link import Link
 from tokenmill.engine.report import StepReport
 from tokenmill.parallel.ranks import Ranks
 from tokenmill.runner.timing import PhaseTimer
+from tokenmill.scheduler.news import SchedulerStats
 from tokenmill.scheduler.plan import Step
-from tokenmill.scheduler.scheduler import SchedulerStats
 from tokenmill.scheduler.sequence import SequenceSpec
 from tokenmill.text.grammar import Grammars
 

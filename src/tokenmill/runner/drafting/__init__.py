@@ -1,0 +1,1 @@
+"""Speculative decoding: the drafters, and the runner that verifies what they propose."""
