@@ -151,6 +151,7 @@ class Simulation:
         max_num_batched_tokens=64,
         enable_prefix_caching=True,
         overlap=True,
+        **drafting,
     ):
         self.scheduler = Scheduler(
             num_pages=num_pages,
@@ -159,6 +160,7 @@ class Simulation:
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             enable_prefix_caching=enable_prefix_caching,
+            **drafting,
         )
         self.device = Device(page_size, windows)
         self.num_pages = num_pages

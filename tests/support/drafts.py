@@ -20,7 +20,8 @@ HEADS, KV_HEADS, HEAD_SIZE, INNER, EPS = 4, 2, 16, 96, 1e-5
 
 
 def pinned(depth=3, **keys):
-    method = {} if "model" in keys else {"method": "ngram"}
+    """Unless asked, a head is not quantized even on a GPU."""
+    method = {"quantization": "none"} if "model" in keys else {"method": "ngram"}
     return {"num_speculative_tokens": depth, "adaptive_depth": False} | method | keys
 
 

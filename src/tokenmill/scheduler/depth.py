@@ -7,7 +7,7 @@ from statistics import median_low
 
 Load = tuple[int, int]  # steps of one load and depth take about equally long
 
-FADING = 0.99  # of what is known about acceptance, with each step
+FADING = 0.95  # of what is known about acceptance, with each step that drafts
 MARGIN = 0.01  # that each further draft must gain, so that noise starts no drafting
 PROBE_SHARE = 0.01  # of the time: the most that trying other depths may lose
 PROBE_STEPS = 16  # at least so many lie between two tries
@@ -58,6 +58,7 @@ class AdaptiveDepths(Depths):
         self._spare_seconds = 0.0
         self._steps_since_probe = 0
         self._probes_deeper = True
+        self._has_luck = False  # most of the last drafts stood
 
     def choose(self, lengths: list[int], room: int, *, is_timed: bool) -> int:
         limit = super().choose(lengths, room, is_timed=is_timed)
@@ -74,6 +75,7 @@ class AdaptiveDepths(Depths):
 
     def note_accepted(self, depth: int, counts: list[int]) -> None:
         super().note_accepted(depth, counts)
+        self._has_luck = 2 * sum(counts) > depth * len(counts)
         self._reached = [FADING * each for each in self._reached]
         self._stood = [FADING * each for each in self._stood]
         for count, sequences in Counter(counts).items():
@@ -104,6 +106,8 @@ class AdaptiveDepths(Depths):
 
     def _probe(self, best: int, limit: int, costs: list[float], yields: list[float]) -> int:
         """`best`, or a neighbour if the time saved up covers what that is expected to lose."""
+        if best == 0 and self._has_luck and len(costs) > 1 and costs[1] < 1.5 * costs[0]:
+            return 1  # such luck pays, and may be the start of a passage that is easy to guess
         self._steps_since_probe += 1
         if self._steps_since_probe < PROBE_STEPS:
             return best

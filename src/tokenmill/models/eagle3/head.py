@@ -58,6 +58,11 @@ class Eagle3Head(nn.Module):
         def has(name: str) -> bool:
             return reader.has(place.name(name), expected=False)
 
+        if not reader.has(hidden_norm := place.name("hidden_norm.weight"), expected=True):
+            raise ModelError(
+                f"it has no {hidden_norm}, so it is no EAGLE-3 head; those of EAGLE-1 or EAGLE-2 "
+                "are not supported"
+            )
         variant = Variant(
             windows=[None],
             qkv_bias=has("self_attn.q_proj.bias"),
