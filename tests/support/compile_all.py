@@ -28,6 +28,7 @@ from tokenmill.checkpoint.reader import RandomReader
 from tokenmill.config.settings import Settings
 from tokenmill.kernels.attention.segments import Segments, choose_tiles, segment_attention
 from tokenmill.kernels.bandwidth import BLOCK_SIZE, block_sums
+from tokenmill.kernels.ngram import continue_matches
 from tokenmill.kernels.rope import rotate
 from tokenmill.kernels.swiglu import swiglu
 from tokenmill.layers.weights import Weights
@@ -184,6 +185,8 @@ def compile_for(capability, extent="usual"):
     with trusting, extremes, compiling_for(int(capability)) as compiled:
         block_sums(torch.empty(1, BLOCK_SIZE))
         swiglu(torch.empty(1, 256))
+        history = torch.empty(2, 4096, dtype=torch.int32)
+        continue_matches(history, *history[:, :1], depth=3, longest=8)
         for engine in VARIANTS if variants else EACH_KERNEL:
             engine.warm_up()
         launch_tower_kernels(variants)

@@ -127,7 +127,8 @@ class PlainHead:
         return self.linear(joined, "fc") if "fc.weight" in self.tensors else joined
 
     def layer(self, features, tokens):
-        embedding = self.tensors.get("embed_tokens.weight", self.target.model.embed_tokens.weight)
+        targets = self.target.get_input_embeddings().weight
+        embedding = self.tensors.get("embed_tokens.weight", targets)
         normed = self.norm(features, "midlayer.hidden_norm")
         x = torch.cat([self.norm(embedding[tokens], "midlayer.input_layernorm"), normed], dim=1)
         q, k, v = (
@@ -146,9 +147,12 @@ class PlainHead:
 
     def rotate(self, x):
         frequencies = self.rope_theta ** (-torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
-        turns = torch.polar(torch.ones(()), torch.arange(len(x))[:, None, None] * frequencies)
+        turns = torch.polar(torch.ones(()), (self.positions_of(len(x)) * frequencies)[:, None])
         turned = torch.complex(*x.chunk(2, dim=-1)) * turns
         return torch.cat([turned.real, turned.imag], dim=-1)
+
+    def positions_of(self, rows):
+        return torch.arange(rows)[:, None]
 
     def linear(self, x, name):
         return F.linear(x, self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias"))

@@ -90,15 +90,16 @@ def forbid_waiting(engine, monkeypatch):
 
     def without_waiting(function):
         def checked(*args):
+            before = torch.cuda.get_sync_debug_mode()
             torch.cuda.set_sync_debug_mode("error")
             try:
                 return function(*args)
             finally:
-                torch.cuda.set_sync_debug_mode("default")
+                torch.cuda.set_sync_debug_mode(before)
 
         return checked
 
-    for name in ("forward", "sample"):
+    for name in ("launch", "forward", "sample"):
         monkeypatch.setattr(engine._runner, name, without_waiting(getattr(engine._runner, name)))
 
 
