@@ -15,6 +15,7 @@ from tokenmill.cli.generate import generate
 from tokenmill.cli.quantize import quantize
 from tokenmill.cli.serve import serve, spread_lists
 from tokenmill.cli.terminal import set_up_logging, tell
+from tokenmill.cli.train_draft import train_draft
 from tokenmill.errors import TokenmillError
 from tokenmill.version import __version__
 
@@ -49,6 +50,7 @@ app.command()(generate)
 app.command()(chat)
 app.command()(serve)
 app.command()(quantize)
+app.command()(train_draft)
 app.command()(balance)
 app.add_typer(bench.app, name="bench")
 for _command in (*app.registered_commands, *bench.app.registered_commands):

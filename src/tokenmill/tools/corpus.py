@@ -128,13 +128,13 @@ def _read_record(line: str, where: str) -> Document:
         if not isinstance(content, kind):
             expected = "string" if kind is str else "list"
             raise FileError(f"{where}: {field} must be a {expected}, not {brief(content)}")
-        if kind is list and any(map(_has_visuals, content)):
+        if kind is list and any(map(has_visuals, content)):
             raise FileError(f"{where}: has an image or a video, but only text can be used here")
         return Document(where, content.strip() if kind is str else content)
     return Document(where, "")
 
 
-def _has_visuals(message: Any) -> bool:
+def has_visuals(message: Any) -> bool:
     parts = message.get("content") if isinstance(message, dict) else None
     return isinstance(parts, list) and any(
         isinstance(part, dict) and str(part.get("type")).startswith(("image", "video"))

@@ -16,7 +16,7 @@ from tokenmill.kernels.attention.work import AttentionWork
 from tokenmill.kernels.latent.shares import AbsorbedWork
 from tokenmill.kernels.launch import cdiv
 from tokenmill.kernels.paged_kv import TokenPlaces
-from tokenmill.layers.batch import Batch
+from tokenmill.layers.batch import Batch, Taps
 from tokenmill.models.base import CausalLM
 from tokenmill.models.factory import NativeFactory
 from tokenmill.runner.device import check_machine, choose_dtype, device_name
@@ -48,11 +48,11 @@ class Scorer:
         """Float32 [tokens, vocabulary]. To hold less, apply `model.lm_head` to rows of `hidden`."""
         return self.model.lm_head.forward(self.hidden(ids)).float()
 
-    def hidden(self, ids: Sequence[int]) -> Tensor:
+    def hidden(self, ids: Sequence[int], taps: Taps | None = None) -> Tensor:
         """[tokens, hidden]: the final hidden states."""
         self._length = length = len(ids)
         places = TokenPlaces(self._integers([0] * length), self._integers(range(length)))
-        batch = Batch(places, self._work(length), self._cache.layers)
+        batch = Batch(places, self._work(length), self._cache.layers, taps=taps or Taps(()))
         return self.model.forward(self.model.embed_tokens(self._integers(ids)), batch)
 
     def cached(self, layer: int) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,140 @@
+"""Records as token ids, with the answers marked."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.errors import FileError, RequestError
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.tools.train_draft.recipe import DataRecipe
+from tokenmill.tools.train_draft.records import Chat, Prompt, Record, Text
+
+Ids = NDArray[np.int32]
+
+_OPENING_TOKENS = 128  # of a text, which serve as its prompt
+_PIECE_CHARACTERS = 1 << 19  # of a text at a time; tokenizing takes 100 bytes for each
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    prompt: Ids  # what the target is given, if it is to write the answer
+    ids: Ids  # up to the end of the last answer
+    answers: tuple[range, ...]  # in `ids`
+
+    @classmethod
+    def of(cls, prompt: Ids, ids: Ids, answers: Sequence[range]) -> Self:
+        """An answer's first token is never drafted, so it takes two to teach anything."""
+        kept = tuple(answer for answer in answers if len(answer) > 1)
+        return cls(prompt, ids[: kept[-1].stop if kept else 0], kept)
+
+    @classmethod
+    def answered(cls, prompt: Ids, answer: Sequence[int] | Ids) -> Self:
+        ids = np.concatenate([prompt, _as_ids(answer)])
+        return cls.of(prompt, ids, [range(len(prompt), len(ids))])
+
+    @property
+    def lessons(self) -> int:
+        """How many of its tokens are drafted."""
+        return sum(len(answer) - 1 for answer in self.answers)
+
+    def drafted(self) -> Ids:
+        return np.concatenate([self.ids[each.start + 1 : each.stop] for each in self.answers])
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, eos_ids: Collection[int], recipe: DataRecipe) -> None:
+        self._tokenizer, self._eos_ids = tokenizer, list(eos_ids)
+        self._length = recipe.max_length
+        self.longest_prompt = self._length - min(recipe.max_tokens, self._length // 4)
+
+    def encode(self, record: Record) -> list[Example]:
+        """Nothing, if it has no prompt that fits. With no answers, if the target must write one."""
+        try:
+            if isinstance(record, Text):
+                found = list(self._cut_text(record.text))
+            elif isinstance(record, Chat):
+                found = list(self._mark_chat(record))
+            elif self._tokenizer.hf.chat_template:
+                found = list(self._mark_chat(_as_chat(record)))
+            else:
+                found = [self._complete(record)]
+        except RequestError as error:
+            raise FileError(f"{record.where}: {error}") from None
+        return [each for each in found if 0 < len(each.prompt) <= self.longest_prompt]
+
+    def _cut_text(self, text: str) -> Iterator[Example]:
+        for piece in _pieces(text):
+            ids = _as_ids(self._tokenizer.encode(piece))
+            # A model that was trained with a first token does badly without it.
+            first = ids[: int(ids[:1].tolist() == [self._tokenizer.hf.bos_token_id])]
+            step = self._length - len(first)
+            for start in range(len(first), len(ids), step):
+                own = np.concatenate([first, ids[start : start + step]])
+                if len(own) > 2:
+                    opening = own[: min(_OPENING_TOKENS, (len(own) + 1) // 2)]
+                    yield Example.of(opening, own, [range(1, len(own))])
+
+    def _complete(self, record: Prompt) -> Example:
+        prompt = _as_ids(self._tokenizer.encode(record.prompt))
+        ids = _as_ids(self._tokenizer.encode(record.prompt + record.completion))[: self._length]
+        return Example.of(prompt, ids, [range(_shared_start(prompt, ids), len(ids))])
+
+    def _mark_chat(self, chat: Chat) -> Iterator[Example]:
+        """Templates do not mark answers, so each is found by rendering what precedes it."""
+
+        def encode(count: int, *, asking: bool) -> Ids:
+            options = {"tools": chat.tools, "add_generation_prompt": asking}
+            return _as_ids(self._tokenizer.encode_chat(chat.messages[:count], **options)[1])
+
+        is_answer = [message["role"] == "assistant" for message in chat.messages]
+        turns = [turn for turn in range(1, len(is_answer)) if is_answer[turn] > is_answer[turn - 1]]
+        if not turns:
+            if not is_answer[-1]:
+                yield Example.answered(encode(len(is_answer), asking=True), [])
+            return
+        ids = encode(len(is_answer), asking=False)[: self._length]
+        prompt, answers = ids[:0], list[range]()
+        for turn in turns:
+            asked = encode(turn, asking=True)
+            if len(asked) >= self._length:
+                break
+            if len(asked) <= self.longest_prompt:
+                prompt = asked
+            start = max(_shared_start(asked, ids), answers[-1].stop if answers else 1)
+            # Some templates rewrite an answer once another follows it, but they keep its end.
+            if len(ends := np.flatnonzero(np.isin(ids[start:], self._eos_ids))):
+                stop = start + int(ends[0]) + 1
+            else:
+                stop = max(start, _shared_start(encode(turn + 1, asking=False), ids))
+            answers.append(range(start, stop))
+        yield Example.of(prompt, ids, answers)
+
+
+def _as_chat(record: Prompt) -> Chat:
+    said = {"user": record.prompt, "assistant": record.completion}
+    return Chat(
+        record.where, [{"role": role, "content": said[role]} for role in said if said[role]]
+    )
+
+
+def _pieces(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        stop = start + _PIECE_CHARACTERS
+        if stop < len(text):
+            stop = text.rfind("\n", start, stop) + 1 or stop
+        yield text[start:stop]
+        start = stop
+
+
+def _shared_start(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _as_ids(ids: Sequence[int] | Ids) -> Ids:
+    return np.asarray(ids, np.int32)
