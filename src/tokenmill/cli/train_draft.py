@@ -10,6 +10,7 @@ from tokenmill.cli.terminal import show, tell
 from tokenmill.cli.torchrun import refuse_several_ranks
 from tokenmill.config.settings import Settings
 from tokenmill.tools.quantize.destination import Destination
+from tokenmill.tools.train_draft.checkpoint import Checkpoint
 from tokenmill.tools.train_draft.interrupts import STOPS, Interrupts
 from tokenmill.tools.train_draft.recipe import DataRecipe, TrainingRecipe
 from tokenmill.tools.train_draft.records import read_records
@@ -65,8 +66,6 @@ def train_draft(
     settings: dict[str, Any],
 ) -> None:
     """Train an EAGLE-3 head for speculative decoding, and report its acceptance."""
-    from tokenmill.tools.train_draft.checkpoint import Checkpoint  # imports numpy
-
     refuse_several_ranks("train-draft")
     recipe = DataRecipe(regenerate=regenerate, max_tokens=max_tokens, max_length=max_length)
     training = TrainingRecipe(

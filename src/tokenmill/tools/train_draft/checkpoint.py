@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file as save_arrays
 
 from tokenmill.config import files
 from tokenmill.errors import FileError, SettingsError
@@ -21,6 +22,7 @@ FORMAT, VERSION = "tokenmill-draft-checkpoint", 1
 
 _RUN, _STATE, _ANSWERS = "run.json", "state.safetensors", "answers-{}.safetensors"
 _PARTIAL = ".partial-{}"
+_START_AGAIN = "start again with --overwrite in place of --resume"
 _DIGESTS = {"model": "another model", "data": "other data"}
 
 
@@ -31,13 +33,11 @@ class Checkpoint:
         self.folder = folder = out.with_name(f"{out.name}.checkpoint")
         self._saved_run: dict[str, Any] | None = None
         with self._reporting_failure():
-            if not os.path.lexists(folder):
+            is_empty = folder.is_dir() and {*folder.iterdir()} <= {*self._partial_files()}
+            if is_empty or not os.path.lexists(folder):
                 return
-            if not folder.is_dir() or not self.exists:
-                if not folder.is_dir() or {*folder.iterdir()} - {*self._partial_files()}:
-                    raise FileError(f"{folder} is needed for checkpoints, but holds something else")
-                return
-        run = files.parse_json(files.read_text(folder / _RUN), str(folder / _RUN))
+            path = folder / _RUN
+            run = files.parse_json(files.read_text(path), str(path)) if self.exists else None
         if not isinstance(run, dict) or run.get("format") != FORMAT:
             raise FileError(f"{folder} is needed for checkpoints, but holds something else")
         if resume:
@@ -69,7 +69,7 @@ class Checkpoint:
             if (self.folder / _STATE).exists():
                 with self._opening(_STATE, "np") as file:
                     saved = json.loads(file.metadata()["options"])
-                self._check_same(saved, training)
+                self._check_same(saved, training, f"delete its {_STATE} to train afresh")
 
     def begin(self, run: Mapping[str, Any]) -> None:
         """`run` has all that decides the examples: options, and digests of the model and data."""
@@ -91,11 +91,9 @@ class Checkpoint:
         return answers
 
     def save_answers(self, start: int, answers: list[list[int]]) -> list[Ids]:
-        from safetensors.numpy import save_file
-
         arrays = [np.array(answer, np.int32) for answer in answers]
         tensors = {"ids": np.concatenate(arrays), "ends": np.cumsum(list(map(len, arrays)))}
-        self._replace(_ANSWERS.format(start), lambda path: save_file(tensors, path))
+        self._replace(_ANSWERS.format(start), lambda path: save_arrays(tensors, path))
         return arrays
 
     def read_state(self) -> "dict[str, Tensor] | None":
@@ -105,7 +103,7 @@ class Checkpoint:
             return {name: file.get_tensor(name) for name in file.offset_keys()}
 
     def save_state(self, state: "dict[str, Tensor]", options: Mapping[str, Any]) -> None:
-        from safetensors.torch import save_file
+        from safetensors.torch import save_file  # imports torch
 
         self._replace(_STATE, lambda path: save_file(state, path, {"options": json.dumps(options)}))
 
@@ -123,13 +121,15 @@ class Checkpoint:
         with suppress(OSError):
             self.folder.rmdir()
 
-    def _check_same(self, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    def _check_same(
+        self, saved: Mapping[str, Any], given: Mapping[str, Any], way_out: str = _START_AGAIN
+    ) -> None:
         for key, value in given.items():
             if saved.get(key) != value:
                 was = _DIGESTS.get(key) or _as_flag(key, saved.get(key))
                 raise SettingsError(
                     f"cannot resume: the run in {self.folder} was started with {was}; "
-                    "repeat its command, or start again with --overwrite in place of --resume"
+                    f"repeat its command, or {way_out}"
                 )
 
     def _partial_files(self) -> list[Path]:

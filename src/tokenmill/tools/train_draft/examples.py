@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import FileError, RequestError
+from tokenmill.text.chat import Message
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.tools.train_draft.recipe import DataRecipe
 from tokenmill.tools.train_draft.records import Chat, Prompt, Record, Text
 
 Ids = NDArray[np.int32]
 
+_NO_ANSWERS_START = "\ue000"  # a character for private use
 _OPENING_TOKENS = 128  # of a text, which serve as its prompt
 _PIECE_CHARACTERS = 1 << 19  # of a text at a time; tokenizing takes 100 bytes for each
 
@@ -84,33 +86,43 @@ class Encoder:
 
     def _mark_chat(self, chat: Chat) -> Iterator[Example]:
         """Templates do not mark answers, so each is found by rendering what precedes it."""
-
-        def encode(count: int, *, asking: bool) -> Ids:
-            options = {"tools": chat.tools, "add_generation_prompt": asking}
-            return _as_ids(self._tokenizer.encode_chat(chat.messages[:count], **options)[1])
-
+        if not self._tokenizer.hf.chat_template:
+            raise RequestError("the model has no chat template; give it text or prompt instead")
         is_answer = [message["role"] == "assistant" for message in chat.messages]
         turns = [turn for turn in range(1, len(is_answer)) if is_answer[turn] > is_answer[turn - 1]]
         if not turns:
             if not is_answer[-1]:
-                yield Example.answered(encode(len(is_answer), asking=True), [])
+                yield Example.answered(self._render(chat, chat.messages, asking=True), [])
             return
-        ids = encode(len(is_answer), asking=False)[: self._length]
+        ids = self._render(chat, chat.messages)[: self._length]
         prompt, answers = ids[:0], list[range]()
         for turn in turns:
-            asked = encode(turn, asking=True)
+            asked = self._render(chat, chat.messages[:turn], asking=True)
             if len(asked) >= self._length:
                 break
             if len(asked) <= self.longest_prompt:
                 prompt = asked
-            start = max(_shared_start(asked, ids), answers[-1].stop if answers else 1)
-            # Some templates rewrite an answer once another follows it, but they keep its end.
-            if len(ends := np.flatnonzero(np.isin(ids[start:], self._eos_ids))):
-                stop = start + int(ends[0]) + 1
-            else:
-                stop = max(start, _shared_start(encode(turn + 1, asking=False), ids))
-            answers.append(range(start, stop))
+            answer = self._find_answer(chat, turn, asked, ids)
+            if answer and not (answers and answer.start < answers[-1].stop):
+                answers.append(answer)
         yield Example.of(prompt, ids, answers)
+
+    def _find_answer(self, chat: Chat, turn: int, asked: Ids, ids: Ids) -> range:
+        """Some templates rewrite a message once another follows it."""
+        start = _shared_start(asked, ids)
+        if start < len(asked) - 1:  # its last token may just have merged with the answer's first
+            changed = list(chat.messages)
+            changed[turn] = changed[turn] | {"content": _NO_ANSWERS_START}
+            start = _shared_start(self._render(chat, changed), ids)
+        if len(ends := np.flatnonzero(np.isin(ids[start:], self._eos_ids))):
+            stop = start + int(ends[0]) + 1
+        else:
+            stop = _shared_start(self._render(chat, chat.messages[: turn + 1]), ids)
+        return range(max(start, 1), stop)
+
+    def _render(self, chat: Chat, messages: Sequence[Message], *, asking: bool = False) -> Ids:
+        options = {"tools": chat.tools, "add_generation_prompt": asking}
+        return _as_ids(self._tokenizer.encode_chat(messages, **options)[1])
 
 
 def _as_chat(record: Prompt) -> Chat:

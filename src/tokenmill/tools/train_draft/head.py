@@ -24,7 +24,7 @@ class Attention(nn.Module):
     def queries(self, x: Tensor, rotation: Tensor) -> Tensor:
         """-> [rows, kv heads, query heads of each, head size], scaled."""
         queries = _rotated(self.q_proj(x).unflatten(1, (-1, self.heads.size)), rotation)
-        return queries.unflatten(1, (self.heads.kv, -1)) * self.heads.size**-0.5
+        return queries.view(len(x), self.heads.kv, -1, self.heads.size).mul(self.heads.size**-0.5)
 
     def entries(self, x: Tensor, rotation: Tensor) -> Tensor:
         """-> [rows, 2, kv heads, head size]: keys and values."""

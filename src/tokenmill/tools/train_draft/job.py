@@ -66,9 +66,11 @@ class TrainDraftJob:
         examples, held_out = self._answer(dataset, tell)
         steps = plan_steps(examples, self._training.epochs, self._rate)
         with self._opening_target() as scorer:
-            teacher = Teacher(scorer, shape, choose_vocabulary(examples, shape))
+            state = checkpoint.read_state()
+            vocabulary = state["vocabulary"] if state else choose_vocabulary(examples, shape)
+            teacher = Teacher(scorer, shape, vocabulary)
             trainer = Trainer(teacher, shape, self._training.unroll_steps)
-            if state := checkpoint.read_state():
+            if state:
                 trainer.restore(state)
                 tell(f"Resuming after step {trainer.steps_done:,} of {len(steps):,}")
             else:
@@ -92,9 +94,7 @@ class TrainDraftJob:
             )
             with interrupts.held():
                 with self._destination.writing() as folder:
-                    write_head(
-                        folder, trainer.head, teacher.vocabulary, trainer.dtype, self._context
-                    )
+                    write_head(folder, trainer.head, vocabulary, trainer.dtype, self._context)
                     report.write(folder)
                 checkpoint.remove()
         return report
@@ -116,16 +116,14 @@ class TrainDraftJob:
 
     @contextmanager
     def _opening_target(self) -> Iterator[Scorer]:
-        is_open = False
+        target, is_open = self._target, False
         try:
             with (
-                open_scorer(
-                    self._target.folder, self._target.settings, self._data.max_length
-                ) as it,
+                open_scorer(target.folder, target.settings, self._data.max_length) as scorer,
                 torch.inference_mode(False),
             ):
                 is_open = True
-                yield it
+                yield scorer
         except TooLargeError:
             if not is_open:
                 raise

@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenmill.tools.train_draft.teacher import Lesson
 
 STEP_DECAY = 0.8
-LOGITS_AT_ONCE = 1 << 25
+LOGITS_AT_ONCE = 1 << 26
 
 Autocast = Callable[[], AbstractContextManager[object]]
 

@@ -1,7 +1,7 @@
 """What the target shows the head of an example: its streams, and its own predictions."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -14,7 +14,7 @@ from tokenmill.tools.train_draft.examples import Example
 from tokenmill.tools.train_draft.shape import HeadShape
 
 _LOGIT_ROWS = 256  # over the whole vocabulary at a time
-_SHARE_OF_FREE_RAM = 0.25
+MOST_KEPT_BYTES = 8 << 30  # a container may have far less than its machine shows as free
 
 
 class Lesson(NamedTuple):
@@ -28,8 +28,8 @@ class Lesson(NamedTuple):
     states: Tensor  # [drafts, hidden]: the target's last, from which it predicts token t + 2
     is_draftable: Tensor  # [drafts]: whether its likeliest token is in the draft vocabulary
 
-    def to(self, device: torch.device | str) -> Self:
-        return self._make(each.to(device) for each in self)
+    def to(self, device: torch.device | str) -> "Lesson":
+        return Lesson(*(each.to(device) for each in self))
 
 
 class Teacher:
@@ -42,11 +42,11 @@ class Teacher:
         self.embeddings = scorer.model.embed_tokens.weight
         # Whatever the output layer's format, it shows its weights when given the identity.
         identity = torch.eye(shape.hidden, dtype=scorer.dtype, device=self.device)
-        with torch.no_grad():
-            columns = [self._logits(part)[:, self.vocabulary] for part in self._parts(identity)]
+        with torch.inference_mode():
+            columns = [logits[:, self.vocabulary] for logits in self._logits(identity)]
         self.output_weight = torch.cat(columns).T.contiguous()  # [draft vocabulary, hidden]
         self._kept: dict[Example, Lesson] = {}
-        self._room = int(psutil.virtual_memory().available * _SHARE_OF_FREE_RAM)
+        self._room = min(MOST_KEPT_BYTES, psutil.virtual_memory().available // 4)
 
     def lesson(self, example: Example, *, keep: bool) -> Lesson:
         """`keep` it in main memory, while there is room: the target costs more than the head."""
@@ -63,7 +63,7 @@ class Teacher:
         taps, ids, answers = Taps(self._taps), example.ids[:-1], example.answers
         drafting = self._joined([np.arange(each.start - 1, each.stop - 2) for each in answers])
         states = self._scorer.hidden(ids.tolist(), taps)[drafting + 1]
-        likeliest = torch.cat([self._logits(part).argmax(dim=1) for part in self._parts(states)])
+        likeliest = torch.cat([logits.argmax(dim=1) for logits in self._logits(states)])
         return Lesson(
             streams=taps.joined()[:-1],
             tokens=self._joined([ids[1:]]),
@@ -73,11 +73,8 @@ class Teacher:
             is_draftable=self._is_draftable[likeliest],
         )
 
-    def _logits(self, states: Tensor) -> Tensor:
-        return self._scorer.model.lm_head.forward(states)
-
-    def _parts(self, states: Tensor) -> Sequence[Tensor]:
-        return states.split(_LOGIT_ROWS)
+    def _logits(self, states: Tensor) -> Iterator[Tensor]:
+        return map(self._scorer.model.lm_head.forward, states.split(_LOGIT_ROWS))
 
     def _joined(self, arrays: Sequence[np.ndarray]) -> Tensor:
         return torch.from_numpy(np.concatenate(arrays)).to(self.device, torch.int64)

@@ -69,18 +69,13 @@ class Trainer:
         self._optimizer.step()
         self.steps_done += 1
 
-    @torch.no_grad()
     def evaluate(self, examples: Sequence[Example]) -> Acceptance:
         """Each of them is a prompt and the target's greedy answer."""
-        teacher, requests = self._teacher, []
-        size = max(1, LOGITS_AT_ONCE // (DRAFTS * len(teacher.vocabulary)))
-        with progress_bar("Evaluating", len(examples), "prompt") as progress, self._autocast():
+        requests = []
+        with progress_bar("Evaluating", len(examples), "prompt") as progress:
             for example in examples:
-                pack = Pack.of([teacher.lesson(example, keep=True)])
-                parts = self.head(pack, teacher.embeddings, DRAFTS).split(size, dim=1)
-                chosen = torch.cat([self.head.lm_head(part).argmax(dim=2) for part in parts], dim=1)
-                is_right = teacher.vocabulary[chosen].cpu().numpy() == example.drafted()
-                requests.append(decode(is_right.tolist()))
+                drafts = self._draft(Pack.of([self._teacher.lesson(example, keep=True)]))
+                requests.append(decode((drafts.cpu().numpy() == example.drafted()).tolist()))
                 progress.update()
         answers = [each.ids[len(each.prompt) :].tolist() for each in examples]
         return Acceptance(requests, repeated_share(answers))
@@ -89,6 +84,7 @@ class Trainer:
         state = {f"head.{name}": tensor for name, tensor in self.head.state_dict().items()}
         for name, weight in self.head.named_parameters():
             state |= {f"{key}.{name}": each for key, each in self._optimizer.state[weight].items()}
+        state["vocabulary"] = self._teacher.vocabulary
         return state | {"steps_done": torch.tensor(self.steps_done)}
 
     def restore(self, state: dict[str, Tensor]) -> None:
@@ -99,6 +95,15 @@ class Trainer:
         }
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
         self.steps_done = int(state["steps_done"])
+
+    def _draft(self, pack: Pack) -> Tensor:
+        """-> the target's ids, [DRAFTS, drafting rows]."""
+        teacher = self._teacher
+        size = max(1, LOGITS_AT_ONCE // (DRAFTS * len(teacher.vocabulary)))
+        with torch.no_grad(), self._autocast():
+            parts = self.head(pack, teacher.embeddings, DRAFTS).split(size, dim=1)
+            chosen = torch.cat([self.head.lm_head(part).argmax(dim=2) for part in parts], dim=1)
+        return teacher.vocabulary[chosen]
 
     def _packs(self, examples: Sequence[Example], *, keep: bool) -> Iterator[Pack]:
         for group in grouped(examples, lambda each: len(each.ids), PACK_TOKENS):
