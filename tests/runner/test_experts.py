@@ -21,10 +21,14 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("quantization", [None, "fp8", "nvfp4"])
-def test_after_ready_nothing_compiles_and_no_launch_waits(tmp_path, quantization, monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
+def test_after_ready_nothing_compiles_and_no_launch_waits(
+    tmp_path, family, quantization, monkeypatch
+):
     import triton
 
-    folder = write_tiny_model(tmp_path, "qwen3_moe", num_experts=60, max_position_embeddings=4096)
+    sizes = {"num_experts": 60} if family == "qwen3_moe" else {"intermediate_size": 64}
+    folder = write_tiny_model(tmp_path, family, max_position_embeddings=4096, **sizes)
     settings = {"dtype": "bfloat16", "max_num_batched_tokens": 3000, "enforce_eager": True}
     compiled = []
     with start_engine(folder, "cuda", quantization=quantization, **settings) as engine:

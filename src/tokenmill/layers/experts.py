@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,10 @@ from tokenmill.kernels.experts.routing import Routing, choose_experts
 from tokenmill.layers.batch import Batch
 from tokenmill.layers.exchange import MAX_TOKENS, Exchange
 from tokenmill.parallel.ranks import ALONE
-from tokenmill.quant.experts.stacking import load_experts
+from tokenmill.quant.experts.stacking import Loaded, load_experts
 from tokenmill.quant.loading import StoredLinear
+
+Part = Literal["gate_up", "down"]
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,13 @@ class Experts(nn.Module):
         self.num_slots = len(experts)
         exchanges = seating is not None and seating.exchanges
         self._exchange = Exchange(self.ranks, self.num_slots) if exchanges else None
-        where = router.device, self.ranks, seating is not None and seating.may_change
-        self.gate_up, self.gate_up_remark = load_experts([e.gate_up for e in experts], *where)
-        self.down, self.down_remark = load_experts([e.down for e in experts], *where)
+        self._may_move = seating is not None and seating.may_change
+        self.gate_up, self.gate_up_remark = self._load("gate_up", experts)
+        self.down, self.down_remark = self._load("down", experts)
+
+    def adds_shared(self, tokens: int) -> bool:
+        """Whether a step of so many tokens takes the shared expert along, and needs no `shared`."""
+        return False
 
     def in_slot(self, slot: int) -> list[Tensor]:
         return self.gate_up.in_slot(slot) + self.down.in_slot(slot)
@@ -69,6 +76,10 @@ class Experts(nn.Module):
             routed = self._route(x[part], rows[part], positions[part])
             results.append(self._multiply(routed, None if shared is None else shared[part]))
         return torch.cat(results)
+
+    def _load(self, part: Part, experts: Sequence[StoredExpert]) -> Loaded:
+        stored = [getattr(each, part) for each in experts]
+        return load_experts(stored, self.router.device, self.ranks, self._may_move)
 
     def _route(self, x: Tensor, rows: Tensor, positions: Tensor) -> Routed:
         logits = router_logits(x, self.router)

@@ -8,11 +8,14 @@ from transformers import PreTrainedConfig
 
 from tokenmill.errors import ModelError
 from tokenmill.kernels.experts.routing import Routing
+from tokenmill.kernels.experts.top_one import TOP_ONE
 from tokenmill.layers.batch import Batch
-from tokenmill.layers.experts import Experts
+from tokenmill.layers.experts import Experts, Part
+from tokenmill.layers.linear import Linear
 from tokenmill.layers.stored_experts import find_experts, read_router
+from tokenmill.layers.top_one import TopOneExperts
 from tokenmill.layers.weights import Weights
-from tokenmill.models.llama import Block, BuildBlock
+from tokenmill.models.llama import MLP, Block, BuildBlock
 from tokenmill.parallel.ranks import ALONE
 
 
@@ -87,7 +90,11 @@ class SparseMLP(Block):
         block = replace(weights, ranks=ALONE) if seating else weights  # seated experts are whole
         sizes = mixture.experts, mixture.hidden, mixture.inner
         stored = find_experts(block, *sizes, stacks_transposed=mixture.stacks_transposed)
-        self.experts = Experts(matrix, routing, stored, seating)
+        if routing == TOP_ONE and isinstance(shared, MLP) and seating is None:
+            parts: dict[Part, Linear] = {"gate_up": shared.gate_up_proj, "down": shared.down_proj}
+            self.experts: Experts = TopOneExperts(matrix, stored, parts)
+        else:
+            self.experts = Experts(matrix, routing, stored, seating)
         self.shared_experts = shared
 
     @property
@@ -95,6 +102,8 @@ class SparseMLP(Block):
         """The router reads a plain input."""
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        shared = None if self.shared_experts is None else self.shared_experts(x, batch)
+        shared = None
+        if self.shared_experts is not None and not self.experts.adds_shared(len(x)):
+            shared = self.shared_experts(x, batch)
         mixed: Tensor = self.experts(x, batch, shared)
         return mixed

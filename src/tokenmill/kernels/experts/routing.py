@@ -78,13 +78,13 @@ def _best(merits: Tensor, count: int) -> Tensor:
 
 
 @kernel()
-def _ordered(merits: Block) -> Block:
-    """Integers that compare as the floats do, and lie above `_TAKEN` even for NaN."""
+def ordered(merits: Block) -> Block:
+    """Integers that compare as the floats do, and lie above `TAKEN` even for NaN."""
     bits = merits.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
-_TAKEN = tl and tl.constexpr(-(2**31))
+TAKEN = tl and tl.constexpr(-(2**31))
 
 
 @kernel()
@@ -102,7 +102,7 @@ def _in_best_groups(merits: Block, is_expert: Block, GROUPING: tl.constexpr) -> 
         second = tl.max(tl.where(is_best, float("-inf"), merits), axis=1)
         rank += tl.where(tl.sum(is_best.to(tl.int32), axis=1) > 1, rank, second)
     group = tl.arange(0, merits.shape[0])
-    keys = tl.where(group < GROUPING[0], _ordered(rank), _TAKEN)
+    keys = tl.where(group < GROUPING[0], ordered(rank), TAKEN)
     is_tie_won = (keys[None, :] == keys[:, None]) & (group[None, :] < group[:, None])
     return tl.sum(((keys[None, :] > keys[:, None]) | is_tie_won).to(tl.int32), axis=1) < GROUPING[1]
 
@@ -162,11 +162,11 @@ def _choose_experts_kernel(
     if GROUPING[0] > 1:
         is_open &= _in_best_groups(merits, is_expert, GROUPING)[:, None]
 
-    keys = tl.where(is_open, _ordered(merits), _TAKEN)
+    keys = tl.where(is_open, ordered(merits), TAKEN)
     places = tl.full(expert.shape, -1, tl.int32)  # among the token's choices
     for place in tl.static_range(CHOICES):
         is_chosen = is_expert & (expert == _first_best(keys, expert))
-        places, keys = tl.where(is_chosen, place, places), tl.where(is_chosen, _TAKEN, keys)
+        places, keys = tl.where(is_chosen, place, places), tl.where(is_chosen, TAKEN, keys)
     if NORMALIZE:
         scores /= tl.sum(tl.where(places >= 0, scores, 0.0)) + 1e-20
     if SEATS is not None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import is_dataclass, replace
 from functools import reduce
 from operator import itemgetter, or_
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,6 +34,8 @@ from tokenmill.quant.loading import StoredLinear
 from tokenmill.quant.placement import apart_from_weights
 
 Weight = TypeVar("Weight", bound=LinearWeight)
+# The weights by slot, and for the log why they are not in the format that one would expect.
+Loaded = tuple[ExpertWeights, str | None]
 
 
 class CannotStackError(Exception):
@@ -45,12 +47,9 @@ def load_experts(
     device: torch.device,
     ranks: Ranks = ALONE,
     may_move: bool = False,
-) -> tuple[ExpertWeights, str | None]:
-    """Their weights by slot, and for the log why they are not in the format one would expect.
-
-    `ranks` hold the layer's other experts. All get one layout, so that any expert fits any slot.
-    """
-    remark = next((each.remark for each in experts if each.remark), None)
+) -> Loaded:
+    """`ranks` hold the other experts. All get one layout, so that any expert fits any slot."""
+    remark = remark_on(experts)
     if not may_move and not uses_triton(torch.empty(0, device=device)):
         return ExpertsInTurn(tuple(each.load() for each in experts)), remark
     try:
@@ -62,6 +61,37 @@ def load_experts(
             scale.copy_(ranks.maximum(scale))
         return stack, remark
     return _stack(len(experts), lambda slot: PlainWeight(experts[slot].decode()), device), remark
+
+
+def remark_on(experts: Sequence[StoredLinear]) -> str | None:
+    return next((each.remark for each in experts if each.remark), None)
+
+
+class SharedFirst(NamedTuple):
+    """Three views of one stack, whose slot 0 holds a shared expert."""
+
+    whole: ExpertWeights
+    shared: LinearWeight
+    routed: ExpertWeights
+
+
+def load_behind(
+    shared: LinearWeight, experts: Sequence[StoredLinear], device: torch.device
+) -> SharedFirst | None:
+    """None unless one kernel multiplies them all. Slot 0 is sure to be aligned for cuBLAS."""
+    if not uses_triton(torch.empty(0, device=device)):
+        return None
+    with apart_from_weights(device):
+        if _layout_of(experts[0].prepare()) != _layout_of(shared):
+            return None
+    try:
+        stack = stack_weights(
+            1 + len(experts), lambda slot: experts[slot - 1].prepare() if slot else shared, device
+        )
+        first, rest = (_map_tensors(itemgetter(at), stack) for at in (0, slice(1, None)))
+        return SharedFirst(as_experts(stack), first, as_experts(rest))
+    except (CannotStackError, FailedTrialError):
+        return None
 
 
 def _stack_alike(
