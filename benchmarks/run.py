@@ -87,7 +87,7 @@ def gpu_table(shapes: Path) -> Table:
         Workload("long-input", 500 * [(2048, 128)], on_request=True),
     ]
     baseline_workloads = [replace(alone, lengths=short), Workload("batch-512", 512 * short)]
-    qwen3 = str(shapes / "qwen3-30b-a3b")
+    qwen3, scout = str(shapes / "qwen3-30b-a3b"), str(shapes / "llama-4-scout")
     extras = [replace(each, on_request=True) for each in (alone, crowd, prefill, many)]
 
     def stored_as(name: str) -> dict[str, Any]:
@@ -105,6 +105,8 @@ def gpu_table(shapes: Path) -> Table:
             Model("qwen3-moe-fp8", f"{qwen3}-fp8", dummy, to_the_full),
             Model("qwen3-moe-bf16", qwen3, dummy, extras),
             *(Model(f"qwen3-moe-{name}", qwen3, stored_as(name), extras) for name in OTHER_FORMATS),
+            Model("scout-fp8", f"{scout}-fp8", dummy, extras),  # which takes an H200
+            Model("scout-nvfp4", scout, stored_as("nvfp4"), extras),
         ],
         baseline=Model("transformers", bf16, dummy | {"dtype": "bfloat16"}, baseline_workloads),
     )

@@ -33,6 +33,8 @@ TINY = {
     [
         ("llama-3.1-8b", 8_030_261_248),
         ("llama-3.1-8b-fp8", 8_030_261_248),
+        ("llama-4-scout", 107_769_861_120),
+        ("llama-4-scout-fp8", 107_769_861_120),
         ("mixtral-8x7b-fp8", 46_702_792_704),
         ("qwen3-30b-a3b", 30_532_122_624),
         ("qwen3-30b-a3b-fp8", 30_532_122_624),
@@ -65,7 +67,7 @@ def test_the_gpu_table_runs_on_tiny_shapes_and_carries_on_past_a_failure(tmp_pat
         path.write_text(json.dumps(json.loads(path.read_text()) | TINY))
     (shapes / "llama-3.1-8b-fp8" / "hf_quant_config.json").write_text("{")
     rows = ["bf16/*", "fp8/batch-1", "[ni]*4/batch-1", "fp8-block/batch-1", "transformers/*"]
-    rows += ["mixtral-fp8/batch-1", "qwen3-moe-nvfp4/64-at-once"]
+    rows += ["mixtral-fp8/batch-1", "qwen3-moe-nvfp4/64-at-once", "scout-*/batch-1"]
     flags = ["--table", "gpu", "--shapes", shapes, "--max-requests", "2"]
 
     result = subprocess.run(
@@ -90,8 +92,49 @@ def test_the_gpu_table_runs_on_tiny_shapes_and_carries_on_past_a_failure(tmp_pat
         ("int4/batch-1", False),
         ("mixtral-fp8/batch-1", False),
         ("qwen3-moe-nvfp4/64-at-once", False),
+        ("scout-fp8/batch-1", False),
+        ("scout-nvfp4/batch-1", False),
         ("transformers/batch-1", False),
         ("transformers/batch-512", False),
     ], result.stderr
     assert result.returncode == 1
     assert "times as fast" in result.stdout
+
+
+def run_script(*arguments):
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+def test_the_cost_of_drafts_is_measured_on_tiny_shapes(tmp_path):
+    shapes = shutil.copytree(BENCHMARKS / "shapes", tmp_path / "shapes")
+    for path in shapes.glob("*/config.json"):
+        changes = {"num_hidden_layers": 1 if "eagle3" in path.parent.name else 4}
+        changes["draft_vocab_size"] = 128
+        path.write_text(json.dumps(json.loads(path.read_text()) | TINY | changes))
+    models = shapes / "llama-3.1-8b-fp8", shapes / "llama-3.1-8b-eagle3"
+    flags = "--concurrency", "2", "--output-len", "9", "--json", tmp_path / "out.json"
+
+    run_script(BENCHMARKS / "speculation.py", "cost", *models, *flags)
+
+    plain, pinned, adaptive = json.loads((tmp_path / "out.json").read_text())
+    assert "0 of 0 drafts" in plain["summary"] and "of 0 drafts" not in pinned["summary"]
+    assert adaptive["row"] == "adaptive/2-at-once" and "plain ones" in adaptive["summary"]
+
+
+@pytest.mark.slow
+def test_a_small_model_gets_a_head_whose_gain_is_measured(tmp_path):
+    model, head, saved = tmp_path / "model", tmp_path / "head", tmp_path / "out.json"
+    sizes = "--layers", "4", "--hidden", "64", "--batch", "2", "--seconds", "5"
+    run_script(BENCHMARKS / "small_model.py", BENCHMARKS.parent / "LICENSE", model, *sizes)
+    data = "--data", model / "prompts.jsonl", "--max-tokens", "24", "--dtype", "float32"
+    run_script("-m", "tokenmill", "train-draft", model, head, *data)
+    flags = "--settings", '{"dtype": "float32"}', "--json", saved
+
+    run_script(BENCHMARKS / "speculation.py", "gain", model, head, *flags)
+
+    plain, pinned, *others = json.loads(saved.read_text())
+    assert all(each["answers"] == plain["answers"] for each in (pinned, *others))
+    reported = json.loads((head / "report.json").read_text())["acceptance_length"]
+    assert pinned["acceptance_length"] == pytest.approx(reported, rel=0.05)

@@ -26,6 +26,7 @@ from tests.support.numerics import relative_error
 from tests.support.tiny_models import write_tiny_model
 from tokenmill.checkpoint.config import load_config
 from tokenmill.errors import ModelError
+from tokenmill.runner import memory
 
 (PROMPT,) = random_prompts([29])  # past three chunks, and five periods of the queries' scale
 STRETCHED = {"rope_theta": 100.0, "original_max_position_embeddings": 32, "factor": 8.0}
@@ -84,6 +85,16 @@ def test_pages_of_past_chunks_are_freed(plain):
         (answer,) = generate(engine, [PROMPT], 71)
         assert (len(answer.tokens), engine.stats().preemptions) == (71, 0)
     assert_greedy_by_reference(load_reference(plain), PROMPT, answer)
+
+
+@pytest.mark.parametrize("asked, context", [(None, 8192), (20_000, 20_000)])
+def test_the_context_keeps_page_tables_small_unless_it_is_set(plain, asked, context, monkeypatch):
+    """Three tables of 4 rows, with 4 bytes for each page of 16 tokens."""
+    monkeypatch.setattr(memory, "TABLE_BYTES", 3 * 4 * 8192 // 4)
+    settings = {"max_model_len": asked, "max_num_seqs": 4, "kv_cache_max_tokens": 30_000}
+    longer = {"max_position_embeddings": 10_485_760}
+    with start_engine(plain, hf_overrides=longer, block_size=16, **settings) as engine:
+        assert engine.info.max_model_len == context
 
 
 def test_through_the_kernels(tmp_path, kernel_device):

@@ -45,6 +45,9 @@ class CacheLayout:
         """For a sequence that keeps all of them."""
         return len(self.groups) * cdiv(tokens, self.page_size)
 
+    def longest_in_tables(self, table_bytes: int, rows: int) -> int:
+        return table_bytes // (len(self.groups) * rows * torch.int32.itemsize) * self.page_size
+
 
 class _Blocks(NamedTuple):
     """One block of every page."""

@@ -13,6 +13,7 @@ GIB = 1 << 30
 DRIVER_BYTES = GIB
 GRAPH_BYTES = 4 << 20
 NCCL_BYTES = GIB  # of its buffers, with several ranks
+TABLE_BYTES = 2 * GIB  # the most for page tables, unless the context is set
 CPU_CACHE_BYTES = 4 * GIB  # only pages that have been used take real memory
 
 

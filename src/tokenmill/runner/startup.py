@@ -90,6 +90,7 @@ def start_runner(
             loaded = load()
             timer.mark("weights")
             [budget] = _least(ranks, memory.cpu_cache_budget(settings, ranks.on_this_machine))
+            wanted = _with_modest_tables(wanted, loaded.layout, settings)
             capacity = _fit(wanted, loaded.layout, budget, settings)
             return Started(loaded.runner(capacity), loaded.layout, None)
 
@@ -98,6 +99,7 @@ def start_runner(
     team, layout = loaded.team, loaded.layout
     weights = memory.held_bytes() - before
     timer.mark("weights")
+    wanted = _with_modest_tables(wanted, layout, settings)
     is_eager = settings.enforce_eager or not ranks.fits_in_graphs
     graph_tokens = 0 if is_eager else settings.max_cudagraph_capture_size
     if team.peers is not ALONE:
@@ -157,13 +159,28 @@ def _wanted_capacity(settings: Settings, longest_context: int, device: torch.dev
     )
 
 
+def _with_modest_tables(wanted: Capacity, layout: CacheLayout, settings: Settings) -> Capacity:
+    """Every row has room for a whole context, and Llama 4 Scout's is ten million tokens."""
+    length = layout.longest_in_tables(memory.TABLE_BYTES, wanted.max_num_seqs)
+    if settings.max_model_len or length >= wanted.max_model_len:
+        return wanted
+    logger.warning(
+        "The context is %d tokens, not the model's %d, to keep the page tables within %s; "
+        "set max_model_len for more, or lower max_num_seqs",
+        length,
+        wanted.max_model_len,
+        gib(memory.TABLE_BYTES),
+    )
+    return replace(wanted, max_model_len=length)
+
+
 def _measure_workspace(
     loaded: _Loaded, wanted: Capacity, graph_tokens: int, timer: PhaseTimer
 ) -> int:
     """Compile, then run the largest steps on a runner whose cache is a single page."""
     before = memory.held_bytes()
-    # The page tables need not be wider than a cache that fills the card.
-    most_pages = torch.cuda.mem_get_info()[1] // loaded.layout.page_bytes
+    # The page tables need not be wider than a cache that fills what is free.
+    most_pages = torch.cuda.mem_get_info()[0] // loaded.layout.page_bytes
     length = _longest_sequence(wanted, loaded.layout, most_pages)
     trial = loaded.runner(replace(wanted, max_model_len=max(length, 1)))
     with compiling_in_parallel():
