@@ -15,7 +15,7 @@ from tokenmill.runner.drafting.runner import DraftingRunner
 
 
 @MODES
-@pytest.mark.parametrize("method", ["ngram", "eagle3"])
+@pytest.mark.parametrize("method", [pytest.param("ngram", marks=pytest.mark.slow), "eagle3"])
 def test_busy_traffic_gets_the_answers_of_one_rank_without_drafts(own_requests, method, tmp_path):
     folder = write_mixture(tmp_path, "qwen2_moe")
     head = {"model": write_head(tmp_path / "head")} if method == "eagle3" else {}
@@ -45,7 +45,10 @@ def sample_few_kinds(engine):
     return answers, engine.stats().accepted_tokens
 
 
-@pytest.mark.parametrize("method, ranks", [("ngram", 2), ("eagle3", 2), ("eagle3", 4)])
+@pytest.mark.parametrize(
+    "method, ranks",
+    [("ngram", 2), ("eagle3", 2), pytest.param("eagle3", 4, marks=pytest.mark.slow)],
+)
 def test_a_split_head_drafts_alike_in_steps_of_one_graph(tmp_path, method, ranks):
     folder = write_tiny_model(tmp_path, vocab_size=6)
     head = {"model": write_head(tmp_path / "head", 6, 4)} if method == "eagle3" else {}

@@ -111,7 +111,7 @@ def test_sampling_keeps_its_distribution(tmp_path, device, method):
     """Pearson's test on answers of four tokens, against transformers' exact probabilities."""
     folder = write_tiny_model(tmp_path / "model", vocab_size=3, num_hidden_layers=2)
     head = {"model": write_head(tmp_path / "head", 3, 3)} if method == "eagle3" else {}
-    prompt, count, temperature = [0, 1, 2, 2, 0, 1, 0], 1500, 2.0
+    prompt, count, temperature = [0, 1, 2, 2, 0, 1, 0], 2000, 2.0
     with start_drafting(folder, device, pinned(2, **head)) as engine:
         options = {"temperature": temperature, "logprobs": None}
         ids = [submit(engine, prompt, 4, seed=seed, **options) for seed in range(count)]
