@@ -168,6 +168,7 @@ def test_each_result_is_on_disk_before_the_next_and_survives_ctrl_c(generate, mo
     assert "Interrupted" in err
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_the_process_quietly(tiny):
     program = "from tokenmill.cli.main import main; main()"
     reader, writer = os.pipe()

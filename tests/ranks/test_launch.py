@@ -119,6 +119,7 @@ def test_a_script_with_no_guard_matches_one_rank_and_hears_of_a_fault(folder):
     assert done.stderr.count("The context is") == 1  # which both ranks find
 
 
+@pytest.mark.slow
 def test_attention_dp_serves_constrained_requests_until_a_rank_freezes(tmp_path):
     """F4"""
     folder = write_tiny_chat_model(tmp_path, family="mixtral")

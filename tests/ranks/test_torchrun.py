@@ -105,6 +105,7 @@ def family_of(process):
     return [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
 
 
+@pytest.mark.slow
 def test_two_nodes_serve_as_one_rank_does_and_drain_on_sigterm(nodes, folder):
     """F5"""
     with open_llm(folder, skip_tokenizer_init=True) as llm:

@@ -20,7 +20,9 @@ from tests.support.servers import (
 )
 
 
-@pytest.mark.parametrize("cause", ["SIGKILL", "illegal memory access"])
+@pytest.mark.parametrize(
+    "cause", ["SIGKILL", pytest.param("illegal memory access", marks=pytest.mark.slow)]
+)
 def test_the_engines_death_fails_open_requests_and_ends_the_server(model_folder, bare, cause):
     """F2"""
     with (
@@ -77,6 +79,7 @@ def test_sigterm_refuses_new_work_and_drains_up_to_a_deadline(model_folder, bare
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+@pytest.mark.slow
 def test_https_is_served_and_an_idle_client_does_not_delay_the_exit(model_folder, bare, tmp_path):
     make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test"
     make += " -addext subjectAltName=IP:127.0.0.1"

@@ -46,6 +46,7 @@ def test_a_key_guards_everything_but_health(guarded):
             assert anybody.get("/version", headers={"Authorization": header}).status_code == status
 
 
+@pytest.mark.slow
 def test_the_key_may_come_from_the_environment_and_the_tokenizer_be_left_out(model_folder, small):
     flags = *small, "--skip-tokenizer-init"
     with serving(f"--model={model_folder}", *flags, key="k", TOKENMILL_API_KEY="k") as server:
