@@ -12,14 +12,13 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rows import Result, ResultLog, attempt, run_in_process
+from rows import Result, ResultLog, attempt
 
 from tokenmill import LLM, RequestOutput, SamplingParams
 from tokenmill.bench.driver import bench_sampling, run_requests
@@ -59,13 +58,13 @@ def engines_for(options: argparse.Namespace) -> list[Engine]:
     ]
 
 
-def engine_process(engine: Engine, options: argparse.Namespace, results: Connection) -> None:
+def measure(engine: Engine, options: argparse.Namespace) -> Iterator[Result]:
     with LLM(options.model, **engine.settings) as llm:
         for row, concurrency in zip(engine.rows(), engine.concurrencies, strict=True):
             if options.mode == "cost":
-                results.send(attempt(row, measure_cost, llm, concurrency, options.output_len))
+                yield attempt(row, measure_cost, llm, concurrency, options.output_len)
             else:
-                results.send(attempt(row, measure_gain, llm, options.head, options.max_prompts))
+                yield attempt(row, measure_gain, llm, options.head, options.max_prompts)
 
 
 def measure_cost(llm: LLM, concurrency: int, output_len: int) -> Result:
@@ -132,18 +131,12 @@ def main() -> int:
     add("--output-len", type=int, default=512, metavar="N", help="for cost")
     add("--max-prompts", type=int, metavar="N", help="for gain")
     add("--settings", type=json.loads, default={}, metavar="JSON", help="extra engine settings")
-    add("--timeout", type=float, default=1800, help="seconds to wait for an engine's next row")
     add("--json", type=Path, metavar="FILE", help="also save every figure here")
     options = parser.parse_args()
     log = ResultLog(options.json)
     for engine in engines_for(options):
-        run_in_process(
-            engine_process,
-            (engine, options),
-            engine.rows(),
-            options.timeout,
-            lambda result: log.record(beside_plain(result, log)),
-        )
+        for result in measure(engine, options):
+            log.record(beside_plain(result, log))
     return log.exit_code()
 
 
