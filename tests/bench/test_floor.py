@@ -6,6 +6,7 @@ import pytest
 
 from tokenmill.bench.figures import Measurement
 from tokenmill.bench.floor import Ceilings, Floor, time_floor
+from tokenmill.config.window import Window
 from tokenmill.models.cost import ModelCost
 
 # Seconds: 10 to read the weights, 0.1 to read a key; 3 a token, 0.5 the head, 0.01 a pair.
@@ -16,7 +17,7 @@ COST = ModelCost(
     head_flops=50,
     kv_bytes_per_token=10,
     attention_flops=2,
-    window=None,
+    windows=[None],
 )
 
 
@@ -49,10 +50,19 @@ def test_fewer_slots_mean_more_readings_of_the_weights():
 
 
 def test_a_window_caps_the_keys_that_are_seen():
-    windowed = floor([(4, 3)], slots=1, cost=replace(COST, window=3))
+    windowed = floor([(4, 3)], slots=1, cost=replace(COST, windows=[Window(3)]))
 
     assert windowed.memory == pytest.approx(30 + 0.6)
     assert windowed.arithmetic == pytest.approx(19.5 + 0.09 + 0.06)
+
+
+def test_each_layer_has_its_own_window():
+    """The two decodes see 5 and 6 keys in one layer, and 1 and 2 in the other."""
+    cost = replace(COST, windows=[None, Window(4, slides=False)])
+
+    assert floor([(4, 3)], slots=1, cost=cost).memory == pytest.approx(30 + 0.1 * (11 + 3) / 2)
+    shared = floor([(4, 3)], slots=1, cost=cost, cached=2)
+    assert shared.memory == pytest.approx(30 + 0.1 * (7 + 3) / 2)
 
 
 def test_cached_tokens_are_not_computed():
@@ -81,10 +91,10 @@ def ideal_engine_seconds(lengths, slots, budget, window):
 
 @pytest.mark.parametrize("window", [None, 5])
 def test_no_schedule_beats_the_floor(window):
-    draw = random.Random(0).randint
+    draw, cost = random.Random(0).randint, replace(COST, windows=[window and Window(window)])
     for _ in range(200):
         lengths = [(draw(1, 20), draw(1, 20)) for _ in range(draw(1, 12))]
         slots = draw(1, len(lengths))
         seconds = ideal_engine_seconds(lengths, slots, draw(1, 40), window)
 
-        assert floor(lengths, slots, replace(COST, window=window)).seconds <= seconds + 1e-9
+        assert floor(lengths, slots, cost).seconds <= seconds + 1e-9

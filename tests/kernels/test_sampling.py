@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from tests.support.marks import slow
 from tokenmill.kernels.launch import kernel, tl
 from tokenmill.kernels.noise import exponential_noise, exponential_noise_reference
 from tokenmill.kernels.sampling import SamplingState, sample_tokens, sample_tokens_reference
@@ -97,7 +98,7 @@ def test_ties_at_a_cut_all_stay(setting, kernel_device):
     [
         (50, 50, torch.float32),
         (3001, 3072, torch.float16),
-        pytest.param(33_000, 33_001, torch.float32, marks=pytest.mark.slow),
+        slow(33_000, 33_001, torch.float32),
     ],
 )
 def test_kernel_draws_what_the_reference_draws(vocab_size, width, dtype, kernel_device):

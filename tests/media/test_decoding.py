@@ -23,6 +23,7 @@ from tests.media.samples import (
     read,
     rules,
 )
+from tests.support.marks import slow
 from tokenmill.errors import RequestError
 from tokenmill.media.reading.formats import MEDIA_TYPES
 from tokenmill.media.sources import open_image
@@ -273,7 +274,7 @@ def test_no_flipped_bit_in_a_pngs_pixels_goes_unnoticed():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("rounds", [100, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [100, slow(5000)])
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_corrupted_file_is_read_or_refused(format, rounds):
     random_ = random.Random(format)

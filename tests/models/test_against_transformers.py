@@ -10,6 +10,7 @@ from tests.support.engines import (
     reference_logits,
     start_engine,
 )
+from tests.support.marks import slow
 from tests.support.tiny_models import SMOLLM, write_tiny_model
 from tokenmill.checkpoint.hub import locate
 
@@ -66,9 +67,7 @@ def case(request, tmp_path_factory):
 
 
 # The real model takes ten seconds a test, so CI gives it only some.
-real_model_is_slow = pytest.mark.parametrize(
-    "case", [*MODELS, pytest.param(SMOLLM, marks=pytest.mark.slow)], indirect=True
-)
+real_model_is_slow = pytest.mark.parametrize("case", [*MODELS, slow(SMOLLM)], indirect=True)
 
 
 def check(engine, prompts, reference):

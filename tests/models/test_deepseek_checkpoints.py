@@ -13,6 +13,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.engines import generate, start_engine
 from tests.support.latent import force_form
+from tests.support.marks import slow
 from tests.support.numerics import relative_error
 from tokenmill.kernels.fp8 import FP8
 from tokenmill.kernels.launch import hardware
@@ -70,7 +71,7 @@ def test_as_the_checkpoint_says(checkpoints, name, dtype, device):
 
 
 @pytest.mark.usefixtures("form")
-@pytest.mark.parametrize("chunk", [pytest.param(1, marks=pytest.mark.slow), 7, 16, 48])
+@pytest.mark.parametrize("chunk", [slow(1), 7, 16, 48])
 def test_fp8_latents_in_chunks_and_on_a_prefix_hit(checkpoints, chunk, device):
     """M1"""
     expected = expected_of(checkpoints / NVFP4)

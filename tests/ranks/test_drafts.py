@@ -6,6 +6,7 @@ import torch
 from tests.ranks.test_lockstep import CRAMPED, MODES, be_busy, cut_logits_small
 from tests.support.drafts import GraphsByHand, pinned, start_drafting, write_head
 from tests.support.engines import generate, random_prompts, start_engine
+from tests.support.marks import slow
 from tests.support.mixtures import write_mixture
 from tests.support.ranks import on_engine
 from tests.support.tiny_llm import answer, greedy, open_llm, write_tiny_chat_model
@@ -15,7 +16,7 @@ from tokenmill.runner.drafting.runner import DraftingRunner
 
 
 @MODES
-@pytest.mark.parametrize("method", [pytest.param("ngram", marks=pytest.mark.slow), "eagle3"])
+@pytest.mark.parametrize("method", [slow("ngram"), "eagle3"])
 def test_busy_traffic_gets_the_answers_of_one_rank_without_drafts(own_requests, method, tmp_path):
     folder = write_mixture(tmp_path, "qwen2_moe")
     head = {"model": write_head(tmp_path / "head")} if method == "eagle3" else {}
@@ -47,7 +48,7 @@ def sample_few_kinds(engine):
 
 @pytest.mark.parametrize(
     "method, ranks",
-    [("ngram", 2), ("eagle3", 2), pytest.param("eagle3", 4, marks=pytest.mark.slow)],
+    [("ngram", 2), ("eagle3", 2), slow("eagle3", 4)],
 )
 def test_a_split_head_drafts_alike_in_steps_of_one_graph(tmp_path, method, ranks):
     folder = write_tiny_model(tmp_path, vocab_size=6)

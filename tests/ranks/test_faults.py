@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 import psutil
 import pytest
 
+from tests.support.marks import slow
 from tests.support.servers import (
     COMPLETIONS,
     ENDLESS,
@@ -28,10 +29,6 @@ FLAGS = "--device", "cpu", "--kv-cache-memory-bytes", "16MiB", "--skip-tokenizer
 SECONDS = 20  # beyond the silence that is allowed
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux kills frozen orphans")
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.engines import generate, start_engine
+from tests.support.marks import slow
 from tests.support.ranks import on_engine
 from tests.support.seeing import Illustrator
 from tests.support.vision import random_image, write_tiny_idefics3, write_tiny_qwen_vl
@@ -14,9 +15,7 @@ def answer(engine, folder):
 
 
 @pytest.mark.parametrize("enable_attention_dp", [False, True])
-@pytest.mark.parametrize(
-    "write", [write_tiny_qwen_vl, pytest.param(write_tiny_idefics3, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("write", [write_tiny_qwen_vl, slow(write_tiny_idefics3)])
 def test_two_ranks_see_as_one(tmp_path, write, enable_attention_dp, device):
     folder, settings = write(tmp_path), {"max_num_batched_tokens": 16}
     with start_engine(folder, device, enforce_eager=True, **settings) as engine:

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support.checkpoints import SAMPLES, quantization_of, tensors_of
+from tests.support.marks import slow
 from tests.support.numerics import ROUNDING, relative_error
 from tests.support.split import Pretended, build_on, pretended
 from tests.support.stored_modules import GROUP, fp8_block_module, gptq_module
@@ -94,7 +95,7 @@ class StoredBlock:
         return relative_error(sum(share.double() for share in shares), want), weights
 
 
-MORE_TOKENS = [pytest.param(tokens, marks=pytest.mark.slow) for tokens in (40, 150)]
+MORE_TOKENS = [slow(tokens) for tokens in (40, 150)]
 
 
 @pytest.mark.parametrize("tokens", [3, *MORE_TOKENS])

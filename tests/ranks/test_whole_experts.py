@@ -6,6 +6,7 @@ import torch
 from tests.support import mixtures
 from tests.support.checkpoints import WEIGHTS_ONLY, change_config, change_tensors, tensors_of
 from tests.support.engines import drain, forbid_waiting, random_prompts, start_engine, submit
+from tests.support.marks import slow
 from tests.support.mixtures import (
     MIXTURE_FAMILIES,
     QUANTIZED_MIXTURES,
@@ -141,8 +142,8 @@ def exchange_by_routing(ranks):
     "family, count",
     [
         ("deepseek_v3", 4),
-        pytest.param("qwen2_moe", 2, marks=pytest.mark.slow),
-        pytest.param("mixtral", 1, marks=pytest.mark.slow),
+        slow("qwen2_moe", 2),
+        slow("mixtral", 1),
     ],
 )
 def test_large_steps_of_attention_dp(family, count, tmp_path, device):

@@ -4,6 +4,7 @@ import jsonschema
 import pytest
 from transformers import AutoTokenizer
 
+from tests.support.marks import slow
 from tests.support.servers import CHAT, HELLO, error_of
 
 ARGUMENTS = {
@@ -155,7 +156,7 @@ def bias(tokenizer):
     return lambda **by_text: {tokenizer.convert_tokens_to_ids(t): b for t, b in by_text.items()}
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+@pytest.mark.parametrize("seed", [0, *(slow(n) for n in (1, 2))])
 def test_tool_choice_is_enforced_on_a_model_that_writes_noise(choice_of, bias, seed):
     """A8"""
 

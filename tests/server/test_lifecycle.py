@@ -8,6 +8,7 @@ import sys
 import httpx
 import pytest
 
+from tests.support.marks import slow
 from tests.support.servers import (
     COMPLETIONS,
     ENDLESS,
@@ -20,9 +21,7 @@ from tests.support.servers import (
 )
 
 
-@pytest.mark.parametrize(
-    "cause", ["SIGKILL", pytest.param("illegal memory access", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("cause", ["SIGKILL", slow("illegal memory access")])
 def test_the_engines_death_fails_open_requests_and_ends_the_server(model_folder, bare, cause):
     """F2"""
     with (
@@ -43,7 +42,7 @@ def test_the_engines_death_fails_open_requests_and_ends_the_server(model_folder,
         assert cause in server.log.splitlines()[-1]
 
 
-@pytest.mark.parametrize("stage", ["loading", pytest.param("in a step", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stage", ["loading", slow("in a step")])
 def test_no_child_outlives_a_killed_server(model_folder, bare, stage):
     """F5"""
     with launched(model_folder, *bare, rigged=stage != "loading") as server:

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from tests.support.marks import slow
 from tests.support.servers import COMPLETIONS, ENDLESS, error_of, serving, wait_until
 
 
@@ -40,8 +41,8 @@ def wait_for_load(server, running, waiting):
         ("prefill", False),
         ("decode", False),
         ("decode", True),
-        pytest.param("queued", False, marks=pytest.mark.slow),
-        pytest.param("prefill", True, marks=pytest.mark.slow),
+        slow("queued", False),
+        slow("prefill", True),
     ],
 )
 def test_work_stops_when_the_client_leaves(narrow, stage, stream):
@@ -105,9 +106,7 @@ def test_a_client_that_stops_sending_is_told_so(narrow):
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
 
-@pytest.mark.parametrize(
-    "sent", [pytest.param(b"", marks=pytest.mark.slow), b"GET /health HTTP/1.1\r\n\r\nGET /hea"]
-)
+@pytest.mark.parametrize("sent", [slow(b""), b"GET /health HTTP/1.1\r\n\r\nGET /hea"])
 def test_a_connection_with_no_whole_head_is_closed(narrow, sent):
     with socket.create_connection(narrow.address, timeout=60) as connection:
         connection.sendall(sent)

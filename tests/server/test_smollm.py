@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from transformers import AutoTokenizer
 
 from tests.support.engines import load_reference, reference_logits
+from tests.support.marks import slow
 from tests.support.servers import serving
 from tests.support.tiny_models import SMOLLM
 
@@ -86,9 +87,7 @@ def test_a_chat_gives_transformers_greedy_answer(chats):
     assert last.usage.prompt_tokens_details.cached_tokens == len(prompt) // 32 * 32 > 0
 
 
-@pytest.mark.parametrize(
-    "tool_choice", ["required", pytest.param(WEATHER, marks=pytest.mark.slow, id="named")]
-)
+@pytest.mark.parametrize("tool_choice", ["required", slow(WEATHER, id="named")])
 def test_a_forced_tool_call_round_trips(chats, tool_choice):
     """A8"""
     question = ask("What is the weather in Paris?") | {"temperature": 0, "tools": [WEATHER]}

@@ -18,6 +18,7 @@ from tests.support.engines import (
     submit,
 )
 from tests.support.latent import write_tiny_deepseek
+from tests.support.marks import slow
 from tests.support.tiny_models import write_tiny_model
 from tokenmill.runner import runner
 
@@ -106,7 +107,7 @@ def test_runs_stay_whole_across_slices_of_logits(folder, monkeypatch):
         assert tokens_of(generate(engine, prompts, 12, **options)) == tokens_of(want)
 
 
-@pytest.mark.parametrize("method", [pytest.param("ngram", marks=pytest.mark.slow), "eagle3"])
+@pytest.mark.parametrize("method", [slow("ngram"), "eagle3"])
 def test_sampling_keeps_its_distribution(tmp_path, device, method):
     """Pearson's test on answers of four tokens, against transformers' exact probabilities."""
     folder = write_tiny_model(tmp_path / "model", vocab_size=3, num_hidden_layers=2)

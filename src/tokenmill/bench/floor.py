@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tokenmill.bench.figures import Measurement
+from tokenmill.config.window import Window
 
 if TYPE_CHECKING:
     from tokenmill.models.cost import ModelCost
@@ -46,15 +50,16 @@ def time_floor(
     head_time = cost.head_flops / ceilings.matmul[dtype]
     fastest_matmul = max(ceilings.matmul[name] for name in (dtype, *cost.layer_flops))
     pair_time = cost.attention_flops / fastest_matmul
+    windows = Counter(cost.windows)
 
     kv_reading = arithmetic = 0.0
     alone = []
     for request in requests:
         prompt, cached, decodes = request.input_len, request.cached_len, request.output_len - 1
-        prefill_pairs = _keys_seen(cached, prompt, cost.window)
-        decode_pairs = _keys_seen(prompt, prompt + decodes, cost.window)
+        prefill_pairs = _keys_seen(cached, prompt, windows)
+        decode_pairs = _keys_seen(prompt, prompt + decodes, windows)
         # A cached prefix may be shared, and then one reading of it could serve every request.
-        own_keys = _keys_seen(prompt - cached, prompt - cached + decodes, cost.window)
+        own_keys = _keys_seen(prompt, prompt + decodes, windows, since=cached)
 
         prefill = (prompt - cached) * token_time + prefill_pairs * pair_time + head_time
         decoding = decodes * (token_time + head_time) + decode_pairs * pair_time
@@ -72,11 +77,10 @@ def time_floor(
     )
 
 
-def _keys_seen(start: int, stop: int, window: int | None) -> int:
-    """The keys that the tokens at positions start..stop attend to, summed. Each sees itself."""
-
-    def up_to(count: int) -> int:
-        growing = count if window is None else min(count, window)
-        return growing * (growing + 1) // 2 + (count - growing) * growing
-
-    return up_to(stop) - up_to(start)
+def _keys_seen(start: int, stop: int, windows: Counter[Window | None], since: int = 0) -> float:
+    """The keys from `since` on that the tokens at start..stop see, summed, in an average layer."""
+    positions, total = np.arange(start, stop), 0
+    for window, layers in windows.items():
+        first = np.maximum(window.first_seen(positions), since) if window else since
+        total += layers * int((positions + 1 - first).sum())
+    return total / windows.total()

@@ -7,6 +7,7 @@ from typing import Self
 
 import torch
 
+from tokenmill.config.window import Window
 from tokenmill.kernels.fp8 import FP8
 from tokenmill.layers.experts import Experts
 from tokenmill.layers.latent_attention import LatentAttention
@@ -28,7 +29,7 @@ class ModelCost:
     head_flops: int  # per sampled token, in the model's dtype
     kv_bytes_per_token: int  # in all layers
     attention_flops: int  # per pair of query and key, in all layers
-    window: int | None  # set only if it slides in every layer
+    windows: list[Window | None]  # by layer
     idle_expert_bytes: int = 0  # of the experts that a single token leaves out
     idle_share: float = 0.0  # the fraction of the experts that those are
 
@@ -65,14 +66,13 @@ class ModelCost:
             layer_flops[format_name(dtype)] += 2 * up.numel()
             chosen_bytes += up.nbytes
         specs = model.cache_specs
-        windows = {s.window.size if s.window and s.window.slides else None for s in specs}
         return cls(
             weight_bytes=sum(linear.weight.nbytes for linear in linears) + chosen_bytes,
             layer_flops=dict(layer_flops),
             head_flops=2 * math.prod(model.lm_head.weight.shape),
             kv_bytes_per_token=sum(spec.bytes_per_token for spec in specs),
             attention_flops=sum(spec.flops_per_pair for spec in specs),
-            window=windows.pop() if len(windows) == 1 else None,
+            windows=[spec.window for spec in specs],
             idle_expert_bytes=idle_bytes,
             idle_share=idle_share,
         )
