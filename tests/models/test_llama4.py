@@ -173,7 +173,7 @@ def test_overrides_reach_the_lists_of_layers(plain):
 
     assert lists(num_hidden_layers=2) == ([1, 0], [1, 0], [0, 1])
     assert lists(num_hidden_layers=4) == ([1, 1, 1, 0], [1, 1, 1, 0], [0, 1, 2, 3])
-    assert lists(attention_chunk_size=None) == ([1, 0, 1], [0, 0, 0], [0, 1])
+    assert lists(no_rope_layers=[0, 0, 1]) == ([0, 0, 1], [0, 0, 1], [0, 1])
     steps = {"no_rope_layer_interval": 3, "interleave_moe_layer_step": 3}
     assert lists(**steps) == ([1, 1, 0], [1, 1, 0], [2])
 
