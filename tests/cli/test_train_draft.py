@@ -25,7 +25,7 @@ from tests.support.tiny_tokenizers import EOS, WORDS, write_sentencepiece
 from tests.support.vision import write_tiny_idefics3, write_tiny_llama4, write_tiny_qwen_vl
 from tokenmill.cli.main import main
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.tools.train_draft import answers, loop, schedule, teacher
+from tokenmill.tools.train_draft import answers, loop, schedule, teacher, trainer
 from tokenmill.tools.train_draft.trainer import Trainer
 
 FLAGS = ("--device", "cpu", "--dtype", "float32", "--max-length", "64", "--unroll-steps", "3")
@@ -248,6 +248,16 @@ def test_a_damaged_or_newer_checkpoint_is_refused_and_training_can_start_afresh(
     assert outcome.code == 0 and "Answering" not in outcome.err
 
 
+def test_a_run_resumes_although_its_template_prints_the_time(train, model, monkeypatch):
+    dated = Path(shutil.copytree(model, "dated"))
+    template = "{{ strftime_now('%S.%f') }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    (dated / "chat_template.jinja").write_text(template)
+    before_call(monkeypatch, Trainer, "update", 3, press_ctrl_c)
+    assert train(model=dated).code == 130
+    outcome = train("--resume", model=dated)
+    assert outcome.code == 0 and "Resuming after step 3" in outcome.err
+
+
 def test_overwrite_starts_again_and_replaces_a_head(train, stopped):
     outcome = train("--overwrite", "--max-tokens", 4)
     assert "Resuming" not in outcome.err and report_of("head")["tokens"] == 8 * 3
@@ -282,9 +292,32 @@ def test_a_run_that_diverges_writes_no_head(train):
     assert not Path("head").exists()
 
 
-def test_running_out_of_memory_names_what_to_lower(train, monkeypatch):
-    before_call(monkeypatch, Trainer, "update", 1, lambda: torch.empty(1 << 60, dtype=torch.uint8))
+def run_out_of_memory():
+    torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def test_running_out_of_memory_saves_the_run_and_names_what_to_lower(train, monkeypatch):
+    before_call(monkeypatch, Trainer, "update", 3, run_out_of_memory)
     assert "lower --unroll-steps" in train().errors[0]
+    assert "Resuming after step 2 of 8" in train("--resume").err
+
+
+def test_packs_shrink_until_they_fit_in_memory(train, monkeypatch):
+    assert train(out="roomy").code == 0
+    backpropagate, most_drafts, refused = trainer.backpropagate, 5, []
+
+    def in_little_memory(outputs, *rest):
+        if outputs.shape[1] > most_drafts:
+            refused.append(outputs.shape)
+            run_out_of_memory()
+        return backpropagate(outputs, *rest)
+
+    monkeypatch.setattr(trainer, "backpropagate", in_little_memory)
+    assert train().code == 0 and refused
+    want, got = (load_file(f"{each}/model.safetensors") for each in ("roomy", "head"))
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
+    most_drafts = 4  # less than one example
+    assert "lower --unroll-steps" in train(out="cramped").errors[0]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

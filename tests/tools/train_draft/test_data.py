@@ -1,6 +1,7 @@
 """From a file as people save it to the tokens that are learned."""
 
 import json
+from datetime import datetime
 
 import pytest
 
@@ -40,7 +41,7 @@ def encode(tmp_path, plain_tokenizer, monkeypatch):
         if isinstance(content, list):
             content = "".join(json.dumps(record) + "\n" for record in content).encode()
         (path := tmp_path / "data").write_bytes(content)
-        encoder = Encoder(plain_tokenizer, [EOS], DataRecipe(**recipe))
+        encoder = Encoder(plain_tokenizer, [EOS], DataRecipe(**recipe), datetime.now())
         return encode_all(read_records(path), encoder, vocab_size)
 
     return encode
@@ -165,3 +166,19 @@ def test_no_prompt_is_both_learned_and_held_out(encode):
     assert not anew.given and sorted(prompts(anew.unanswered) + held_out) == everything
     with pytest.raises(FileError, match="too little: it takes two different prompts"):
         Dataset.split(examples[:2], "data", regenerate=False)
+
+
+def test_texts_that_open_alike_are_different_prompts(encode):
+    opening = "the cat sat on the mat " * 40
+    examples = encode([{"text": f"{opening}{n} and so on"} for n in (*range(40), 0)])
+    dataset = Dataset.split(examples, "data", regenerate=False)
+    assert len({each.prompt.tobytes() for each in examples}) == 40
+    assert len(dataset.held_out) == 4 and len(dataset.given) in (36, 37)
+    for each in examples:
+        assert each.ids[: len(each.prompt)].tolist() == each.prompt.tolist() != each.ids.tolist()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_prompt_that_most_examples_share_is_not_held_out(encode, order):
+    records = [{"prompt": "a" if n < 95 else "b", "completion": f"{n} cats"} for n in range(100)]
+    assert len(Dataset.split(encode(records[::order]), "data", regenerate=False).given) == 95

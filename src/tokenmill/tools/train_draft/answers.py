@@ -11,7 +11,7 @@ from tokenmill.tools.train_draft.recipe import DataRecipe
 from tokenmill.tools.train_draft.target import Target
 
 # Prompts between two saves: enough to keep the engine's batches full.
-PROMPTS_AT_ONCE = {"cpu": 256, "cuda": 8192}
+PROMPTS_AT_ONCE = {"cpu": 64, "cuda": 8192}
 _SETTINGS = ("device", "dtype", "trust_remote_code", "language_model_only", "generation_config")
 
 

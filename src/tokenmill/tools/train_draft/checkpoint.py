@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,7 @@ class Checkpoint:
     def __init__(self, out: Path, *, resume: bool, overwrite: bool) -> None:
         self.folder = folder = out.with_name(f"{out.name}.checkpoint")
         self._saved_run: dict[str, Any] | None = None
+        self.started = datetime.now().astimezone()
         with self._reporting_failure():
             is_empty = folder.is_dir() and {*folder.iterdir()} <= {*self._partial_files()}
             if is_empty or not os.path.lexists(folder):
@@ -47,6 +49,8 @@ class Checkpoint:
                     f"and this tokenmill reads version {VERSION}"
                 )
             self._saved_run = run
+            with suppress(KeyError, TypeError, ValueError):  # the data's digest tells if it matters
+                self.started = datetime.fromisoformat(run["started"])
         elif not overwrite:
             raise FileError(
                 f"{folder} holds an unfinished run; --resume continues it, "
@@ -80,7 +84,8 @@ class Checkpoint:
                     path.unlink()
             return
         self.remove()
-        text = json.dumps({"format": FORMAT, "version": VERSION, **run}, indent=2) + "\n"
+        header = {"format": FORMAT, "version": VERSION, "started": self.started.isoformat()}
+        text = json.dumps({**header, **run}, indent=2) + "\n"
         self._replace(_RUN, lambda path: path.write_text(text))
 
     def read_answers(self) -> list[Ids]:

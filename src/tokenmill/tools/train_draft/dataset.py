@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self, TypeVar
@@ -12,7 +13,7 @@ import numpy as np
 from tokenmill.errors import FileError, ModelError
 from tokenmill.tools.progress import progress_bar
 from tokenmill.tools.train_draft.examples import Encoder, Example, Ids
-from tokenmill.tools.train_draft.records import Record
+from tokenmill.tools.train_draft.records import Record, Text
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +36,7 @@ class Dataset:
                 f"{source} holds too little: it takes two different prompts, or a text longer "
                 "than --max-length, as one part is held out"
             )
-        count = min(MOST_HELD_OUT, max(1, len(prompts) // 10))
-        held_out = [prompts.pop(key) for key in shuffled(list(prompts), seed=0)[:count]]
+        held_out = [prompts.pop(key) for key in _choose_held_out(examples)]
         kept = [each for each in examples if each.prompt.tobytes() in prompts]
         given = [] if regenerate else [each for each in kept if each.answers]
         answered = {each.prompt.tobytes() for each in given}
@@ -54,7 +54,7 @@ class Dataset:
 
 
 def encode_all(records: Sequence[Record], encoder: Encoder, vocab_size: int) -> list[Example]:
-    examples, skipped = [], []
+    examples, texts, skipped = list[Example](), list[Example](), []
     with progress_bar("Tokenizing", len(records), "record") as progress:
         for record in records:
             if not (found := encoder.encode(record)):
@@ -65,8 +65,9 @@ def encode_all(records: Sequence[Record], encoder: Encoder, vocab_size: int) -> 
                         f"the tokenizer gives the id {highest} for {record.where}, "
                         f"but the model has only {vocab_size} tokens"
                     )
-            examples += found
+            (texts if isinstance(record, Text) else examples).extend(found)
             progress.update()
+    examples += encoder.tell_apart(texts)
     if skipped:
         message = (
             f"{len(skipped):,} of {len(records):,} records are too short, or have no prompt within "
@@ -76,6 +77,14 @@ def encode_all(records: Sequence[Record], encoder: Encoder, vocab_size: int) -> 
             raise FileError(message)
         logger.warning("skipping some data: %s", message)
     return examples
+
+
+def _choose_held_out(examples: Sequence[Example]) -> list[bytes]:
+    """A prompt takes all its examples along, so those that many share stay."""
+    uses = Counter(each.prompt.tobytes() for each in examples)
+    count = min(MOST_HELD_OUT, max(1, len(uses) // 10))
+    most_uses = max(len(examples) // (5 * count), sorted(uses.values())[count - 1])
+    return [key for key in shuffled(list(uses), seed=0) if uses[key] <= most_uses][:count]
 
 
 def shuffled(items: Sequence[Item], *, seed: int) -> list[Item]:

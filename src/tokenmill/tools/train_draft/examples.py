@@ -1,20 +1,25 @@
 """Records as token ids, with the answers marked."""
 
+import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import FileError, RequestError
-from tokenmill.text.chat import Message
+from tokenmill.text.chat import Message, choose_template
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.tools.train_draft.recipe import DataRecipe
 from tokenmill.tools.train_draft.records import Chat, Prompt, Record, Text
 
 Ids = NDArray[np.int32]
 
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 _NO_ANSWERS_START = "\ue000"  # a character for private use
 _OPENING_TOKENS = 128  # of a text, which serve as its prompt
 _PIECE_CHARACTERS = 1 << 19  # of a text at a time; tokenizing takes 100 bytes for each
@@ -47,8 +52,12 @@ class Example:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, eos_ids: Collection[int], recipe: DataRecipe) -> None:
-        self._tokenizer, self._eos_ids = tokenizer, list(eos_ids)
+    """Chat templates that print the date are told that it is `now`."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, eos_ids: Collection[int], recipe: DataRecipe, now: datetime
+    ) -> None:
+        self._tokenizer, self._eos_ids, self._now = tokenizer, list(eos_ids), now
         self._length = recipe.max_length
         self.longest_prompt = self._length - min(recipe.max_tokens, self._length // 4)
 
@@ -67,6 +76,22 @@ class Encoder:
             raise FileError(f"{record.where}: {error}") from None
         return [each for each in found if 0 < len(each.prompt) <= self.longest_prompt]
 
+    def tell_apart(self, texts: Sequence[Example]) -> list[Example]:
+        """Texts that open alike, as with one system prompt, get prompts that reach past that."""
+        distinct = {each.ids.tobytes(): each.ids for each in texts}
+        shared, uses = dict.fromkeys(distinct, 0), Counter(each.prompt.tobytes() for each in texts)
+        for first, second in pairwise(sorted(distinct)):
+            shared[second] = _shared_start(distinct[first], distinct[second])
+            shared[first] = max(shared[first], shared[second])
+
+        def told_apart(text: Example) -> Example:
+            common = shared[text.ids.tobytes()]
+            if uses[text.prompt.tobytes()] == 1 or common < len(text.prompt):
+                return text
+            return replace(text, prompt=_opening(text.ids, common)[: self.longest_prompt])
+
+        return list(map(told_apart, texts))
+
     def _cut_text(self, text: str) -> Iterator[Example]:
         for piece in _pieces(text):
             ids = _as_ids(self._tokenizer.encode(piece))
@@ -76,8 +101,7 @@ class Encoder:
             for start in range(len(first), len(ids), step):
                 own = np.concatenate([first, ids[start : start + step]])
                 if len(own) > 2:
-                    opening = own[: min(_OPENING_TOKENS, (len(own) + 1) // 2)]
-                    yield Example.of(opening, own, [range(1, len(own))])
+                    yield Example.of(_opening(own), own, [range(1, len(own))])
 
     def _complete(self, record: Prompt) -> Example:
         prompt = _as_ids(self._tokenizer.encode(record.prompt))
@@ -121,7 +145,9 @@ class Encoder:
         return range(max(start, 1), stop)
 
     def _render(self, chat: Chat, messages: Sequence[Message], *, asking: bool = False) -> Ids:
-        options = {"tools": chat.tools, "add_generation_prompt": asking}
+        template = choose_template(self._tokenizer.hf, None, with_tools=bool(chat.tools)) or ""
+        dated = _CLOCK.sub(lambda call: repr(self._now.strftime(call["format"])), template)
+        options = {"chat_template": dated, "tools": chat.tools, "add_generation_prompt": asking}
         return _as_ids(self._tokenizer.encode_chat(messages, **options)[1])
 
 
@@ -140,6 +166,10 @@ def _pieces(text: str) -> Iterator[str]:
             stop = text.rfind("\n", start, stop) + 1 or stop
         yield text[start:stop]
         start = stop
+
+
+def _opening(ids: Ids, skipped: int = 0) -> Ids:
+    return ids[: skipped + min(_OPENING_TOKENS, (len(ids) - skipped + 1) // 2)]
 
 
 def _shared_start(first: Ids, second: Ids) -> int:

@@ -55,7 +55,7 @@ class TrainDraftJob:
 
     def prepare(self, records: Sequence[Record], source: str) -> Dataset:
         target = self._target
-        encoder = Encoder(target.tokenizer, target.eos_ids, self._data)
+        encoder = Encoder(target.tokenizer, target.eos_ids, self._data, self._checkpoint.started)
         examples = encode_all(records, encoder, self._shape.vocab_size)
         return Dataset.split(examples, source, regenerate=self._data.regenerate)
 
@@ -128,6 +128,7 @@ class TrainDraftJob:
             if not is_open:
                 raise
             raise TooLargeError(
-                "the model fits in memory, but not with the head's training; lower --unroll-steps, "
-                "--draft-vocab-size or --max-length, or use a quantized model"
+                "the model fits in memory, but not with the head's training; lower --unroll-steps "
+                "or --draft-vocab-size, which keeps the model's answers, or else lower "
+                "--max-length or use a quantized model"
             ) from None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from statistics import fmean
 
+from tokenmill.runner.memory import is_out_of_memory
 from tokenmill.tools.progress import progress_bar
 from tokenmill.tools.train_draft.acceptance import Acceptance
 from tokenmill.tools.train_draft.examples import Example
@@ -42,6 +43,10 @@ class Loop:
                 self._tell(f"Epoch {epoch} of {epochs}: acceptance length {acceptance.mean:.3f}")
         except STOPS:
             self._save_if_new()
+            raise
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                self._save_if_new()
             raise
         return acceptance
 

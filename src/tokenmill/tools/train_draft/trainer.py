@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.errors import ModelError
+from tokenmill.runner.memory import is_out_of_memory
 from tokenmill.tools.progress import progress_bar
 from tokenmill.tools.train_draft.acceptance import DRAFTS, Acceptance, decode, repeated_share
 from tokenmill.tools.train_draft.examples import Example
@@ -35,6 +36,7 @@ class Trainer:
         self._optimizer = torch.optim.AdamW(
             self.head.parameters(), betas=_BETAS, weight_decay=0, fused=True
         )
+        self._pack_tokens = PACK_TOKENS
         self.steps_done = 0
 
     def start(self, examples: Sequence[Example]) -> None:
@@ -42,27 +44,14 @@ class Trainer:
 
     def find_gradients(self, step: Step, *, will_recur: bool) -> float:
         """Returns the loss. Stopping in here leaves the state as it was."""
-        teacher, head = self._teacher, self.head
-        self._optimizer.zero_grad()
-        loss = torch.zeros((), device=teacher.device)
-        for pack in self._packs(step.examples, keep=will_recur):
-            with self._autocast():
-                outputs = head(pack, teacher.embeddings, self._unroll_steps)
-            loss += backpropagate(
-                outputs,
-                head.lm_head,
-                pack.lesson,
-                teacher.output_weight,
-                step.tokens,
-                self._autocast,
-            )
-        if not torch.nn.utils.clip_grad_norm_(head.parameters(), _LARGEST_GRADIENT).isfinite():
-            is_float16 = teacher.embeddings.dtype == torch.float16
-            raise ModelError(
-                f"the gradients of step {self.steps_done + 1} are not finite; "
-                f"try {'--dtype bfloat16' if is_float16 else 'a lower --learning-rate'}"
-            )
-        return float(loss)
+        longest = max(len(each.ids) for each in step.examples)
+        while True:
+            try:
+                return self._add_up_gradients(step, will_recur)
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or self._pack_tokens <= longest:
+                    raise
+                self._pack_tokens //= 2
 
     def update(self, step: Step) -> None:
         self._optimizer.param_groups[0]["lr"] = step.learning_rate
@@ -96,6 +85,29 @@ class Trainer:
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
         self.steps_done = int(state["steps_done"])
 
+    def _add_up_gradients(self, step: Step, will_recur: bool) -> float:
+        teacher, head = self._teacher, self.head
+        self._optimizer.zero_grad()
+        loss = torch.zeros((), device=teacher.device)
+        for pack in self._packs(step.examples, keep=will_recur):
+            with self._autocast():
+                outputs = head(pack, teacher.embeddings, self._unroll_steps)
+            loss += backpropagate(
+                outputs,
+                head.lm_head,
+                pack.lesson,
+                teacher.output_weight,
+                step.tokens,
+                self._autocast,
+            )
+        if not torch.nn.utils.clip_grad_norm_(head.parameters(), _LARGEST_GRADIENT).isfinite():
+            is_float16 = teacher.embeddings.dtype == torch.float16
+            raise ModelError(
+                f"the gradients of step {self.steps_done + 1} are not finite; "
+                f"try {'--dtype bfloat16' if is_float16 else 'a lower --learning-rate'}"
+            )
+        return float(loss)
+
     def _draft(self, pack: Pack) -> Tensor:
         """-> the target's ids, [DRAFTS, drafting rows]."""
         teacher = self._teacher
@@ -106,7 +118,7 @@ class Trainer:
         return teacher.vocabulary[chosen]
 
     def _packs(self, examples: Sequence[Example], *, keep: bool) -> Iterator[Pack]:
-        for group in grouped(examples, lambda each: len(each.ids), PACK_TOKENS):
+        for group in grouped(examples, lambda each: len(each.ids), self._pack_tokens):
             yield Pack.of([self._teacher.lesson(each, keep=keep) for each in group])
 
     def _autocast(self) -> AbstractContextManager[object]:
