@@ -24,6 +24,7 @@ from tests.support.engines import (
 )
 from tests.support.numerics import relative_error
 from tests.support.tiny_models import write_tiny_model
+from tests.support.vision import write_tiny_llama4
 from tokenmill.checkpoint.config import load_config
 from tokenmill.errors import ModelError
 from tokenmill.runner import memory
@@ -110,19 +111,48 @@ def test_the_best_expert_is_told_apart_where_sigmoids_are_all_one(plain, tmp_pat
     assert error_against(folder, folder, device) < 1e-4
 
 
-def test_experts_stored_singly(plain, tmp_path):
-    """As llm-compressor leaves them, in the published FP8 Maverick."""
-    folder, changes = copy_checkpoint(plain, tmp_path), {}
-    for name, stack in tensors_of(plain).items():
+def test_metas_fp8_layout(tmp_path, device):
+    """Multimodal, with each routed expert stored singly, and all else unquantized."""
+    original = write_tiny_llama4(tmp_path / "original")
+    folder, tensors = copy_checkpoint(original, tmp_path / "copy"), tensors_of(original)
+    stored, decoded = {}, {}
+    for name in (name for name in tensors if ".experts." in name):
         experts, _, projection = name.rpartition(".")
-        if experts.endswith(".experts"):
-            parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
-            changes[name] = None
+        parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
+        scales = tensors[name].mT.abs().amax(dim=2, keepdim=True) / 448
+        codes = (tensors[name].mT / scales).to(torch.float8_e4m3fn)
+        stored[name], decoded[name] = None, (codes.float() * scales).mT
+        for suffix, stack in {"weight": codes, "weight_scale": scales}.items():
             for expert, matrix in enumerate(stack):
-                for part, weight in zip(parts, matrix.T.chunk(len(parts)), strict=True):
-                    changes[f"{experts}.{expert}.{part}.weight"] = weight
-    change_tensors(folder, changes)
-    assert error_against(plain, folder) < 1e-4
+                for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                    stored[f"{experts}.{expert}.{part}.{suffix}"] = rows
+    change_tensors(folder, stored)
+    change_tensors(original, decoded)
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": fp8 | {"strategy": "channel", "dynamic": False},
+        "input_activations": fp8 | {"strategy": "token", "dynamic": True},
+    }
+    quantization = {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"group_0": group},
+        "ignore": [name.removesuffix(".weight") for name in tensors if tensors[name].dim() == 2],
+    }
+    change_config(folder, quantization_config=quantization)
+    assert error_against(original, folder, device, **WEIGHTS_ONLY) < 1e-4
+
+
+@pytest.mark.parametrize("keeps_config", [True, False])
+def test_a_language_model_cut_out_of_the_multimodal_one(tmp_path, keeps_config):
+    original = write_tiny_llama4(tmp_path / "original")
+    folder, config = copy_checkpoint(original, tmp_path / "copy"), original / "config.json"
+    change_tensors(folder, {name: None for name in tensors_of(folder) if "language" not in name})
+    if not keeps_config:
+        (folder / config.name).write_text(json.dumps(json.loads(config.read_text())["text_config"]))
+    change_config(folder, architectures=["Llama4ForCausalLM"])
+    assert error_against(original, folder, language_model_only=keeps_config) < 1e-4
 
 
 def test_stacked_nvfp4_is_packed_and_scaled_along_its_middle_axis(plain, tmp_path, device):

@@ -69,6 +69,7 @@ VISION_FAMILIES: dict[str, VisionFamily] = {
     "smolvlm": IDEFICS3,
 }
 _TEXT_FAMILIES = {"qwen2_5_vl_text": "qwen2"}  # of types that occur only inside a vision model
+_TEXT_BODIES = "model", "language_model.model"  # the second if it was cut out of a vision model
 _MIXTURES: dict[str, Callable[[PreTrainedConfig], Mixture]] = {
     "deepseek_v2": deepseek_mixture,
     "deepseek_v3": deepseek_mixture,
@@ -85,8 +86,8 @@ def check_supported(whole: PreTrainedConfig) -> None:
     """Needs no weights, so it can run before they are downloaded."""
     vision, config = VISION_FAMILIES.get(whole.model_type), _text_config(whole)
     architectures = whole.architectures or []
-    task = "ForConditionalGeneration" if vision else "ForCausalLM"
-    generates = not architectures or any(name.endswith(task) for name in architectures)
+    tasks = ("ForCausalLM", "ForConditionalGeneration") if vision else ("ForCausalLM",)
+    generates = not architectures or any(name.endswith(tasks) for name in architectures)
     if config.model_type not in FAMILIES or not generates:
         inside = f" with a language model of type {config.model_type}" if vision else ""
         raise ModelError(
@@ -141,12 +142,10 @@ def _read(
 
 def _build(whole: PreTrainedConfig, weights: Weights, *, sees: bool) -> CausalLM:
     vision, config = VISION_FAMILIES.get(whole.model_type), _text_config(whole)
-    if vision is None:
-        return FAMILIES[config.model_type](config, weights)
-    found = (body for body in vision.bodies if weights.reader.has_module(f"{body}.layers"))
-    body = next(found, vision.bodies[0])
+    bodies = vision.bodies if vision else _TEXT_BODIES
+    body = next((each for each in bodies if weights.reader.has_module(f"{each}.layers")), bodies[0])
     model = FAMILIES[config.model_type](config, replace(weights, body=body))
-    if sees:  # whole on every rank, and as it is stored: producers leave it unquantized too
+    if vision and sees:  # whole on every rank, and as stored: producers leave it unquantized too
         as_stored = replace(weights.quantization, on_load=None)
         model.vision = vision.build_tower(whole, Weights(weights.reader, as_stored))
     return model
