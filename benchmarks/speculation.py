@@ -13,7 +13,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -59,18 +59,19 @@ def engines_for(options: argparse.Namespace) -> list[Engine]:
 
 
 def measure(engine: Engine, options: argparse.Namespace) -> Iterator[Result]:
+    sampling = replace(bench_sampling(), **options.sampling)
     with LLM(options.model, **engine.settings) as llm:
         for row, concurrency in zip(engine.rows(), engine.concurrencies, strict=True):
             if options.mode == "cost":
-                yield attempt(row, measure_cost, llm, concurrency, options.output_len)
+                yield attempt(row, measure_cost, llm, concurrency, options.output_len, sampling)
             else:
                 yield attempt(row, measure_gain, llm, options.head, options.max_prompts)
 
 
-def measure_cost(llm: LLM, concurrency: int, output_len: int) -> Result:
+def measure_cost(llm: LLM, concurrency: int, output_len: int, sampling: SamplingParams) -> Result:
     lengths = 3 * concurrency * [(PROMPT_TOKENS, output_len)]
     requests = random_requests(lengths, llm._frontend.info.vocab_size, seed=0)
-    run = run_requests(llm._frontend, requests, bench_sampling(), concurrency=concurrency, warmup=1)
+    run = run_requests(llm._frontend, requests, sampling, concurrency=concurrency, warmup=1)
     timed = run.measurements
     seconds = max(each.finished for each in timed) - min(each.submitted for each in timed)
     steps = sum((each.output_len - 1) / (each.acceptance_length or 1) for each in timed)
@@ -129,6 +130,7 @@ def main() -> int:
     add("head", nargs="?", type=Path, default=SHAPES / "llama-3.1-8b-eagle3")
     add("--concurrency", type=int, nargs="+", default=CONCURRENCIES, metavar="N", help="for cost")
     add("--output-len", type=int, default=512, metavar="N", help="for cost")
+    add("--sampling", type=json.loads, default={}, metavar="JSON", help="for cost")
     add("--max-prompts", type=int, metavar="N", help="for gain")
     add("--settings", type=json.loads, default={}, metavar="JSON", help="extra engine settings")
     add("--json", type=Path, metavar="FILE", help="also save every figure here")

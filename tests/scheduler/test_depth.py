@@ -78,6 +78,14 @@ def test_it_soon_follows_acceptance_down_and_up_again():
     assert usual == [MOST, 0, MOST]
 
 
+@pytest.mark.parametrize("cost, accuracy", [(bound_by_memory, 0.5), (bound_by_arithmetic, 0.95)])
+def test_a_crowd_that_drafted_badly_does_not_hold_back_those_after_it(cost, accuracy):
+    depths = AdaptiveDepths(MOST)
+    run(depths, bound_by_memory, 0.0, 1000, sequences=128)
+    run(depths, cost, accuracy, 800)
+    assert run(depths, cost, accuracy, 200)[0] > 0.93 * best_speed(cost, accuracy)
+
+
 def test_each_load_has_its_own_depth():
     depths = AdaptiveDepths(MOST)
     loads = [(1, 100, bound_by_memory), (64, 100, bound_by_arithmetic)]

@@ -113,7 +113,8 @@ def layouts():
     llama = layer_config(VOCAB, draft_vocab_size=DRAFT_VOCAB)
     numbered, usual = {"prefix": "layers.0."}, {"taps": USUAL_TAPS}
     halves = {n: t.half() if t.is_floating_point() else t for n, t in reduced.items()}
-    yield "yuhuili", llama | {"torch_dtype": "float16"}, halves, {"pickled": True}, usual
+    config = llama | {"torch_dtype": "float16", "num_hidden_layers": LAYERS}
+    yield "yuhuili", config, halves, {"pickled": True}, usual
 
     config = llama | {"rope_theta": 300.0, "eagle_config": {TAPS: [7, 0, 3]}}
     yield "SpecForge", config, reduced, {}, {"taps": [8, 1, 4], "rope_theta": 300}
@@ -123,7 +124,7 @@ def layouts():
     yield "a norm for each tap", config, reduced | norms, {}, usual | {"flags": ["norm_output"]}
 
     switches = {"use_aux_hidden_state": False, "use_input_layernorm_in_first_layer": False}
-    config = layer_config(VOCAB, eagle_config=switches | {"use_last_layernorm": False})
+    config = layer_config(VOCAB, eagle_config=switches | {"use_last_layernorm": False, TAPS: [1]})
     lacking = "fc.weight", "lm_head.weight", "norm.weight", "midlayer.input_layernorm.weight"
     yield "nvidia, bare", config, without(whole, *lacking), numbered, {"taps": [-1]}
 
@@ -162,7 +163,7 @@ def test_a_layout_means_what_its_makers_mean(target, tmp_path, device, layout):
 
 def test_a_setting_replaces_the_taps(target, tmp_path):
     (folder, reference), head = target, write_head(tmp_path, VOCAB, DRAFT_VOCAB)
-    plain = PlainHead(head_tensors(VOCAB, DRAFT_VOCAB), reference, [6, -1, 3])
+    plain = PlainHead(head_tensors(VOCAB, DRAFT_VOCAB), reference, [3, 6, -1])
     assert_drafts_alike(folder, pinned(model=head, eagle3_layers_to_capture=[5, -1, 2]), plain)
 
 
@@ -207,10 +208,15 @@ def test_a_target_whose_layers_all_slide_keeps_its_answers(tmp_path, device, win
     """The head then sees no further than its target, whose old pages go to others."""
     folder = write_tiny_model(tmp_path / "target", "mistral", sliding_window=window)
     speculation, prompts = pinned(model=write_head(tmp_path / "head")), random_prompts([30, 4, 9])
-    with start_drafting(folder, device, speculation, block_size=2) as engine:
+    settings = {"block_size": 2, "enforce_eager": device != "cpu"}
+    with start_drafting(folder, device, speculation, **settings) as engine:
+        noted = note_drafts(engine)
         answers = generate(engine, prompts, 20)
+    reference = load_reference(folder)
     for prompt, answer in zip(prompts, answers, strict=True):
-        assert_greedy_by_reference(load_reference(folder), prompt, answer)
+        assert_greedy_by_reference(reference, prompt, answer)
+    plain = PlainHead(head_tensors(), reference, [1, 2, 1], window=max(window - 1, 1))
+    assert max(errors_of(noted[::5], plain)) < 1e-4
 
 
 @pytest.mark.parametrize("format, bound", [("fp8", 0.2), ("nvfp4", 0.6)])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.drafts import head_tensors, layer_config, save_head, start_drafting, write_head
-from tests.support.engines import generate
+from tests.support.engines import generate, start_engine
 from tests.support.tiny_models import write_tiny_model
 from tokenmill.checkpoint.config import load_config
 from tokenmill.config.settings import Settings, resolve_settings
@@ -96,7 +96,6 @@ def test_a_bad_setting(given, message):
         ({"eagle_config": {}}, "inputs of layers [2, 1, -1], but the target has 2 layers"),
         ({"eagle_config": {TAPS: "0,1"}}, "must be a list of whole numbers"),
         ({"eagle_config": [1]}, "eagle_config must be a JSON object"),
-        ({"num_hidden_layers": 2}, "it has 2 layers, but an EAGLE-3 head has one"),
         ({"model_type": "deepseek_v3"}, "its layer is of type 'deepseek_v3'"),
         ({"speculators_model_type": "dflash"}, "only eagle3 is run"),
         ({"rope_scaling": {"type": "mrope", "mrope_section": [2, 2, 2]}}, "add up to 8"),
@@ -117,7 +116,8 @@ def test_a_config_that_does_not_fit(target, tmp_path, fields, message):
         ({"d2t": torch.arange(156, 256)}, "d2t must hold offsets, not ids"),
         ({"lm_head.weight": None}, "has no tensor lm_head.weight"),
         ({"midlayer.mlp.up_proj.weight": None}, "has no tensor midlayer.mlp.up_proj.weight"),
-        ({"layers.1.norm.weight": torch.ones(64)}, "does not account for: layers.1.norm.weight"),
+        ({"layers.1.norm.weight": torch.ones(64)}, "several layers, but an EAGLE-3 head has one"),
+        ({"extra.weight": torch.ones(64)}, "does not account for: extra.weight"),
     ],
     ids=lambda each: str(each)[:24],
 )
@@ -190,3 +190,9 @@ def test_a_head_that_cannot_be_split(target, tmp_path):
     settings = Settings(tensor_parallel_size=8, speculative_config={"model": write_head(tmp_path)})
     with pytest.raises(SettingsError, match=r"is 8, but the draft head .* has 4 query heads"):
         DraftPlan(config, settings)
+
+
+def test_a_cap_on_the_cache_that_leaves_no_room_for_drafts_is_named(target):
+    sizes = {"max_model_len": 64, "kv_cache_max_tokens": 64}
+    with pytest.raises(SettingsError, match=r"kv_cache_max_tokens, which must leave \d+ tokens"):
+        start_engine(target, speculative_config={"method": "ngram"}, **sizes)

@@ -94,9 +94,9 @@ def write_head(folder, vocab_size=256, draft_vocab_size=100, **fields):
 class PlainHead:
     """EAGLE-3 with no cache: each draft runs all rows again."""
 
-    def __init__(self, tensors, target, taps, *, rope_theta=10_000, flags=()):
+    def __init__(self, tensors, target, taps, *, rope_theta=10_000, flags=(), window=1 << 30):
         self.tensors, self.target, self.taps = tensors, target, taps
-        self.rope_theta, self.flags = rope_theta, flags
+        self.rope_theta, self.flags, self.window = rope_theta, flags, window
 
     @torch.inference_mode()
     def draft(self, tokens, depth):
@@ -137,7 +137,8 @@ class PlainHead:
         )
         q, k = self.norm(q, "midlayer.self_attn.q_norm"), self.norm(k, "midlayer.self_attn.k_norm")
         q, k, v = (each.transpose(0, 1) for each in (self.rotate(q), self.rotate(k), v))
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        seen = torch.ones(len(x), len(x), dtype=torch.bool).tril().triu(1 - self.window)
+        attended = F.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
         stream = normed if "norm_before_residual" in self.flags else features
         attended = attended.transpose(0, 1).flatten(1)
         stream = stream + self.linear(attended, "midlayer.self_attn.o_proj")

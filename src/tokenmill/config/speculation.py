@@ -82,7 +82,7 @@ class Speculation:
         (),
         Several(Integer(-1), 16, "layer numbers"),
         "For eagle3: the target's layers whose outputs feed the head, in place of those in its "
-        "config. -1 is the final norm.",
+        "config. They are taken in ascending order, then -1, which is the final norm.",
     )
 
 

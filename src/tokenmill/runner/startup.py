@@ -23,7 +23,7 @@ from tokenmill.runner.drafting.runner import DraftingRunner
 from tokenmill.runner.encoder import EncoderPlan
 from tokenmill.runner.kv_cache import CacheLayout
 from tokenmill.runner.memory import GIB, Needs, gib
-from tokenmill.runner.runner import Runner
+from tokenmill.runner.runner import LOGIT_ROWS, Runner
 from tokenmill.runner.team import Team, load_with_team
 from tokenmill.runner.timing import PhaseTimer
 from tokenmill.scheduler.geometry import longest_sequence
@@ -188,7 +188,9 @@ def _measure_workspace(
     timer.mark("kernels")
 
     shapes = trial.graph_shapes(graph_tokens)
-    trial.capture(sorted(shapes)[-1:])
+    # The largest graph, and the largest that may hold logits too.
+    decodes = [shape for shape in shapes if not shape.chunks and shape.tokens <= LOGIT_ROWS]
+    trial.capture(list({*sorted(shapes)[-1:], *decodes[-1:]}))
     resident = memory.held_bytes()
     trial.warm_up()
     step = torch.cuda.memory_reserved() - resident
@@ -208,10 +210,12 @@ def _fit(wanted: Capacity, layout: CacheLayout, budget: int, settings: Settings)
     if settings.kv_cache_memory_bytes is None:  # no use in more than all sequences can fill
         each = layout.pages_for(wanted.max_model_len + wanted.lookahead)
         pages = min(pages, wanted.max_num_seqs * each)
-    if settings.kv_cache_max_tokens is not None:
-        pages = min(pages, layout.pages_for(settings.kv_cache_max_tokens))
-    length = _longest_sequence(wanted, layout, pages)
     remedy = "raise gpu_memory_utilization or kv_cache_memory_bytes, or use FP8"
+    if (cap := settings.kv_cache_max_tokens) is not None and layout.pages_for(cap) <= pages:
+        pages, remedy = layout.pages_for(cap), "raise kv_cache_max_tokens"
+        if wanted.lookahead:
+            remedy += f", which must leave {wanted.lookahead} tokens for drafts"
+    length = _longest_sequence(wanted, layout, pages)
     if length < min(2, wanted.max_model_len):
         raise SettingsError(f"no memory is left for the KV cache: {remedy}")
     size = gib(pages * layout.page_bytes)

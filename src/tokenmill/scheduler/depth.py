@@ -8,6 +8,8 @@ from statistics import median_low
 Load = tuple[int, int]  # steps of one load and depth take about equally long
 
 FADING = 0.95  # of what is known about acceptance, with each step that drafts
+IDLE_FADING = 0.995  # and with each that does not
+MOST_WEIGHT = 4  # in sequences, of one step: a crowd must not outvote those who come after it
 MARGIN = 0.01  # that each further draft must gain, so that noise starts no drafting
 PROBE_SHARE = 0.01  # of the time: the most that trying other depths may lose
 PROBE_STEPS = 16  # at least so many lie between two tries
@@ -76,16 +78,22 @@ class AdaptiveDepths(Depths):
     def note_accepted(self, depth: int, counts: list[int]) -> None:
         super().note_accepted(depth, counts)
         self._has_luck = 2 * sum(counts) > depth * len(counts)
-        self._reached = [FADING * each for each in self._reached]
-        self._stood = [FADING * each for each in self._stood]
+        self._fade(FADING)
+        weight = min(MOST_WEIGHT / max(len(counts), 1), 1)
         for count, sequences in Counter(counts).items():
             for place in range(min(count + 1, depth)):
-                self._reached[place] += sequences
-                self._stood[place] += sequences * (place < count)
+                self._reached[place] += weight * sequences
+                self._stood[place] += weight * sequences * (place < count)
 
     def note_time(self, lengths: list[int], depth: int, seconds: float) -> None:
         self._timings[load_of(lengths)][depth].append(seconds)
         self._spare_seconds += PROBE_SHARE * seconds
+        if not depth:
+            self._fade(IDLE_FADING)
+
+    def _fade(self, factor: float) -> None:
+        self._reached = [factor * each for each in self._reached]
+        self._stood = [factor * each for each in self._stood]
 
     def _costs(self, load: Load) -> list[float]:
         """By depth, up to the first that has not been timed twice. One timing may be a fluke."""

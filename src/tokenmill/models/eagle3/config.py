@@ -82,8 +82,6 @@ def _read_layer(folder: Path, fields: dict[str, Any]) -> PreTrainedConfig:
     own = {key: value for key, value in fields.items() if key != "auto_map"}
     axes = _take_axes(own)
     layer = config_from(folder, own | {"model_type": kind})
-    if layer.num_hidden_layers != 1:
-        raise ModelError(f"it has {layer.num_hidden_layers} layers, but an EAGLE-3 head has one")
     if layer.hidden_act not in ("silu", "swish"):
         raise ModelError(f"its activation {layer.hidden_act!r} is not supported, only 'silu'")
     pairs = Heads.from_config(layer).size // 2
@@ -109,12 +107,14 @@ def _take_axes(fields: dict[str, Any]) -> list[int]:
 def _read_taps(
     fields: dict[str, Any], eagle: dict[str, Any], outputs: Sequence[int], layers: int
 ) -> tuple[int, ...]:
+    # TensorRT-LLM takes them as a set, and puts the final norm last.
+    outputs = sorted(outputs, key=lambda layer: (layer == -1, layer))
+    if not outputs and eagle.get("use_aux_hidden_state") is False:
+        return (NORMED,)
     if outputs := outputs or _numbers(eagle, _TAPS):
         source = f"the outputs of layers {list(outputs)}"
         taps = [NORMED if layer == -1 else layer + 1 for layer in outputs]
         fits = all(-1 <= layer < layers for layer in outputs)
-    elif eagle.get("use_aux_hidden_state") is False:
-        return (NORMED,)
     else:
         taps = _numbers(fields, _TAPS) or [2, layers // 2, layers - 3]
         source, fits = f"the inputs of layers {taps}", all(0 <= tap <= layers for tap in taps)

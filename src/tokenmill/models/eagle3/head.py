@@ -63,6 +63,9 @@ class Eagle3Head(nn.Module):
                 f"it has no {hidden_norm}, so it is no EAGLE-3 head; those of EAGLE-1 or EAGLE-2 "
                 "are not supported"
             )
+        # Some configs keep their target's num_hidden_layers, so the tensors decide.
+        if any(map(reader.has_module, ("layers.1", "midlayer.1"))):
+            raise ModelError("it has several layers, but an EAGLE-3 head has one")
         variant = Variant(
             windows=[None],
             qkv_bias=has("self_attn.q_proj.bias"),

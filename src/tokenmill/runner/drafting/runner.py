@@ -34,7 +34,7 @@ from tokenmill.scheduler.plan import REJECTED, Step, StepPlan
 class DraftingRunner(Runner):
     """Decodes alone are one graph, from drafting to accepting.
 
-    In other steps only the target's pass is a graph, which hides the launches around it.
+    In other steps, drafting and the target's pass are a graph each, and hide the other launches.
     """
 
     def __init__(
@@ -53,6 +53,7 @@ class DraftingRunner(Runner):
         planners, largest = self._drafter.planners, decode_shape(self._most_sequences)
         self._last_tokens = StepInputs(planners or self._planners, largest, self._row_state)
         self._whole_steps = [self._graphs.sibling() for _ in range(1 + capacity.max_drafts)]
+        self._draftings = {1 + n: self._graphs.sibling() for n in range(capacity.max_drafts)}
         self._stopwatch = Stopwatch(self.device)
 
     def launch(self, plan: StepPlan) -> PendingResult:
@@ -112,14 +113,19 @@ class DraftingRunner(Runner):
         self._sampler.warm_up(logits[:1].clone())  # with several ranks, copies have another stride
 
     def count_graphs(self, shapes: Sequence[StepShape]) -> int:
-        return len(shapes) + sum(map(len, self._whole_shapes(shapes)))
+        plain, *drafted = map(len, self._whole_shapes(shapes))
+        return len(shapes) + plain + 2 * sum(drafted)
 
     def capture(self, shapes: Sequence[StepShape]) -> None:
         super().capture(shapes)
         for depth, own in enumerate(self._whole_shapes(shapes)):
-            if own:
-                self._upload_whole(Step([], [], [], [], [], depth), max(own))
-                self._whole_steps[depth].capture(own, partial(self._whole_step, depth))
+            if not own:
+                continue
+            self._upload_whole(Step([], [], [], [], [], depth), max(own))
+            self._whole_steps[depth].capture(own, partial(self._whole_step, depth))
+            if depth:
+                lasts = [_lasts(shape, depth) for shape in own]
+                self._draftings[depth].capture(lasts, partial(self._draft, depth))
 
     def _apply_model(self, embeddings: Tensor, batch: Batch) -> Tensor:
         batch = replace(batch, taps=Taps(self._drafter.taps))
@@ -131,14 +137,15 @@ class DraftingRunner(Runner):
         if not step.depth:
             return super()._compute(step)
         self.cache.write_pages(step.page_writes)
-        sequences = len(step.decode_rows)
-        self._upload_last_tokens(step, sequences)
-        drafts = self._draft(sequences, step.depth)
+        shape, graphs = decode_shape(len(step.decode_rows)), self._draftings[step.depth]
+        padded = graphs.pad(shape)
+        self._upload_last_tokens(step, padded or shape)
+        drafts = graphs.replay(padded)[: shape.tokens] if padded else self._draft(step.depth, shape)
         shown = PendingResult(drafts.flatten(), None, [])  # to grammars, while the target runs
         return super()._compute(step._replace(page_writes=[]))._replace(drafts=drafts, shown=shown)
 
-    def _draft(self, sequences: int, depth: int) -> Tensor:
-        last = self._last_tokens.complete(decode_shape(sequences))
+    def _draft(self, depth: int, shape: StepShape) -> Tensor:
+        last = self._last_tokens.complete(shape)
         drafts = self.team.sharers.broadcast(self._drafter.propose(last, depth))
         self._row_state.set_drafts(last.places, drafts)
         return drafts
@@ -197,17 +204,17 @@ class DraftingRunner(Runner):
 
     def _upload_whole(self, step: Step, shape: StepShape) -> None:
         if step.depth:
-            self._upload_last_tokens(step, shape.tokens // (1 + step.depth))
+            self._upload_last_tokens(step, _lasts(shape, step.depth))
         self._inputs.upload(self._inputs.arrange(step), shape)
 
-    def _upload_last_tokens(self, step: Step, sequences: int) -> None:
+    def _upload_last_tokens(self, step: Step, shape: StepShape) -> None:
         lengths = [length + step.depth for length in step.decode_lengths]
         last = Arranged(step.decode_rows, lengths, [], [])
-        self._last_tokens.upload(last, decode_shape(sequences))
+        self._last_tokens.upload(last, shape)
 
     def _whole_step(self, depth: int, shape: StepShape) -> Tensor:
         """Every rank samples, so that all capture the same; rank 0's tokens count."""
-        drafts = self._draft(shape.tokens // (1 + depth), depth) if depth else None
+        drafts = self._draft(depth, _lasts(shape, depth)) if depth else None
         hidden, places = self._forward(shape), self._inputs.places(shape)
         logits = self.model.lm_head(hidden)
         tokens = self._sampler.sample_padded(logits, places.rows, places.positions)
@@ -218,6 +225,11 @@ class DraftingRunner(Runner):
 
     def _integers(self, count: int, value: int) -> Tensor:
         return torch.full((count,), value, dtype=torch.int32, device=self.device)
+
+
+def _lasts(runs: StepShape, depth: int) -> StepShape:
+    """For the one token that each of these runs starts from."""
+    return decode_shape(runs.tokens // (1 + depth))
 
 
 def _indices(chosen: Tensor | slice, device: torch.device) -> Tensor:
