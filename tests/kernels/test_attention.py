@@ -14,6 +14,7 @@ from tests.support.windows import attended, chunks_of
 from tokenmill.config.window import Window
 from tokenmill.kernels.attention import paged_attention
 from tokenmill.kernels.attention.reference import paged_attention_reference
+from tokenmill.kernels.attention.scoring import Scoring
 from tokenmill.kernels.attention.work import AttentionPlanner
 from tokenmill.kernels.fp8 import quantize_reference
 from tokenmill.kernels.launch import posing_as
@@ -35,13 +36,13 @@ class Step:
         self.places, self.work = plan_step(kv, query_heads, dtype, decodes, chunks, PADDING)
         self.query = torch.randn(len(self.places.rows), query_heads, size, device=device).to(dtype)
         self.query[-PADDING:] = torch.nan
-        self.scale = 2 * size**-0.5
+        self.scoring = Scoring(2 * size**-0.5)
 
     def run(self, wanted=None):
-        return paged_attention(self.query, self.kv, self.places, self.work, self.scale, wanted)
+        return paged_attention(self.query, self.kv, self.places, self.work, self.scoring, wanted)
 
     def reference(self):
-        return paged_attention_reference(self.query, self.kv, self.places, self.scale)
+        return paged_attention_reference(self.query, self.kv, self.places, self.scoring)
 
     def by_the_definition(self):
         queries, out = iter(self.query.double()), []
@@ -50,7 +51,7 @@ class Step:
             for position in range(*span):
                 start = attended(position, self.kv.window).start
                 keys, values = truth[:, :, start - first : position + 1 - first]
-                scores = torch.einsum("hd,hnd->hn", next(queries), keys) * self.scale
+                scores = torch.einsum("hd,hnd->hn", next(queries), keys) * self.scoring.scale
                 out.append(torch.einsum("hn,hnd->hd", scores.softmax(-1), values).flatten())
         return torch.stack(out)
 

@@ -12,6 +12,7 @@ import torch
 from tests.support.numerics import ROUNDING, relative_error
 from tests.support.paged import plan_step, poisoned_cache
 from tokenmill.kernels.attention import paged_attention
+from tokenmill.kernels.attention.scoring import Scoring
 from tokenmill.kernels.fp8 import dynamic_scale, to_fp8
 
 HEADS, KV_HEADS, SIZE, PAGE_SIZE = 8, 2, 128, 32
@@ -48,7 +49,7 @@ def attention_error(kind, length, dtype, kv, keys, values):
         new = work.counts.new_tensor
         work = replace(work, counts=new([1, 0]), decode_items=new([[0, 0, 1]]))
     query = (0.2 * torch.randn(len(places.rows), HEADS, SIZE, device=keys.device)).to(dtype)
-    got = paged_attention(query, kv, places, work, SIZE**-0.5)
+    got = paged_attention(query, kv, places, work, Scoring(SIZE**-0.5))
 
     grouped = query.double().unflatten(1, (KV_HEADS, -1))
     scores = torch.einsum("thgd,nhd->thgn", grouped, keys[:length]) * SIZE**-0.5

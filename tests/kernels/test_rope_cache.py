@@ -7,6 +7,7 @@ import torch
 from tests.support.numerics import ROUNDING, relative_error
 from tests.support.paged import CACHE_FORMATS, plan_step, poisoned_cache
 from tokenmill.kernels.attention import paged_attention
+from tokenmill.kernels.attention.scoring import Scoring
 from tokenmill.kernels.fp8 import FP8
 from tokenmill.kernels.launch import posing_as
 from tokenmill.kernels.paged_kv import PagedKV
@@ -131,7 +132,7 @@ def test_last_page_of_a_pool_past_2_to_the_31(kernel_device):
     qkv = torch.randint(-8, 8, (2, 6 * 32), device=kernel_device).half()
 
     query = rope_and_cache(qkv, torch.ones(2, 32, device=kernel_device), kv, places)
-    out = paged_attention(query, kv, places, work, scale=1.0)
+    out = paged_attention(query, kv, places, work, Scoring(1.0))
 
     assert torch.equal(values[-1, :, 0].half().flatten(), qkv[0, -64:])
     assert torch.equal(out, qkv[:, -64:])  # a lone token attends to its own value

@@ -19,6 +19,7 @@ import torch
 from transformers import AutoConfig
 from triton.runtime import cache
 
+from tests.support.compile_attention import launch_scored_attention
 from tests.support.compile_experts import launch_experts
 from tests.support.compile_fp4 import launch_four_bit_experts
 from tests.support.compile_latent import launch_latent_kernels, launch_latent_variants
@@ -190,6 +191,7 @@ def compile_for(capability, extent="usual"):
         for engine in VARIANTS if variants else EACH_KERNEL:
             engine.warm_up()
         launch_tower_kernels(variants)
+        launch_scored_attention(variants)
         launch_experts(variants)
         launch_four_bit_experts(variants)
         launch_latent_variants() if variants else launch_latent_kernels()

@@ -77,7 +77,7 @@ def written_slots(kv: PagedKV, places: TokenPlaces) -> Tensor:
 
 def rope_and_cache_reference(
     qkv: Tensor,
-    rotation: Tensor,
+    rotation: Tensor | None,
     kv: PagedKV,
     places: TokenPlaces,
     norms: HeadNorms | None = None,
@@ -92,6 +92,7 @@ def rope_and_cache_reference(
         weight = torch.cat([norms.query.expand(heads[0], -1), norms.key.expand(heads[1], -1)])
         query_key = rms_norm_reference(query_key, weight, norms.eps)
     if positioning.pairs:
+        assert rotation is not None
         query_key = rotated_reference(query_key, rotation)
     query, key = query_key.split_with_sizes(heads, dim=1)
     if sharpening := positioning.sharpening:
@@ -194,7 +195,8 @@ def _rope_cache_kernel(
     page = tl.load(page_table_ptr + row * table_stride + position // PAGE_SIZE, mask=row >= 0)
     slots = (page.to(tl.int64) * KV_HEADS + kv_heads) * PAGE_SIZE + position % PAGE_SIZE
     live = (kv_heads < KV_HEADS) & (row >= 0)
-    cos, sin = load_halves(rotation_ptr + token * (2 * HALF) + dims, dims < HALF, HALF)
+    if PAIRS is not None:
+        cos, sin = load_halves(rotation_ptr + token * (2 * HALF) + dims, dims < HALF, HALF)
     await_inputs(CHAINED)
     release_next(CHAINED)
 
@@ -223,7 +225,7 @@ def _rope_cache_kernel(
 
 def rope_and_cache(
     qkv: Tensor,
-    rotation: Tensor,
+    rotation: Tensor | None,
     kv: PagedKV,
     places: TokenPlaces,
     norms: HeadNorms | None = None,
@@ -232,11 +234,12 @@ def rope_and_cache(
     """Store keys and values; return queries [tokens, heads, head size].
 
     `qkv` is [tokens, (heads + 2 * kv heads) * head size]. `rotation` is float32
-    [tokens, head size]: cosines, then sines.
+    [tokens, head size]: cosines, then sines. Without RoPE it may be None.
     """
     if not uses_triton(qkv):
         return rope_and_cache_reference(qkv, rotation, kv, places, norms, positioning)
-    assert qkv.is_contiguous() and rotation.is_contiguous()
+    assert qkv.is_contiguous()
+    assert positioning.pairs is None or (rotation is not None and rotation.is_contiguous())
     tokens, heads = len(qkv), qkv.shape[1] // kv.head_size - 2 * kv.kv_heads
     query = qkv.new_empty(tokens, heads, kv.head_size)
     launch(

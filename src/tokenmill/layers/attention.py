@@ -1,5 +1,6 @@
 """Attention over the paged cache, and what each layer asks of that cache."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,6 +11,7 @@ from transformers import PreTrainedConfig
 from tokenmill.config.window import Window
 from tokenmill.errors import ModelError
 from tokenmill.kernels.attention import paged_attention
+from tokenmill.kernels.attention.scoring import Scoring
 from tokenmill.kernels.attention.work import AttentionWork
 from tokenmill.kernels.fp8 import FP8, Activation
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
@@ -33,6 +35,10 @@ class Heads:
         query = config.num_attention_heads
         kv = config.num_key_value_heads or query
         size = getattr(config, "head_dim", None) or config.hidden_size // query
+        return cls.checked(query, kv, size)
+
+    @classmethod
+    def checked(cls, query: int, kv: int, size: int) -> Self:
         if query % kv or size % 2 or size > 256:
             raise ModelError(
                 f"{query} query heads on {kv} KV heads of size {size} are not supported: the "
@@ -78,8 +84,22 @@ class CacheSpec:
         return 4 * self.heads.query * self.heads.size
 
 
+def _own_sinks(weights: Weights, heads: Heads, sinks: Tensor) -> Tensor:
+    if sinks.shape != (heads.query,):
+        raise ModelError(
+            f"{heads.query} query heads need one attention sink each, but the sinks have the "
+            f"shape {list(sinks.shape)}"
+        )
+    own = own_heads(weights.ranks, heads.query)
+    # A slice may be misaligned, and Triton would compile another kernel for it.
+    return sinks.detach()[own.start : own.stop].to(weights.reader.device, torch.float32, copy=True)
+
+
 class PagedAttention(nn.Module):
-    """Given all the heads, it attends with and caches those of this rank."""
+    """Given all the heads, it attends with and caches those of this rank.
+
+    `softcap` and `sinks`, one for each of all the query heads, are as in `Scoring`.
+    """
 
     def __init__(
         self,
@@ -91,11 +111,19 @@ class PagedAttention(nn.Module):
         norms: HeadNorms | None = None,
         positioning: Positioning = PLAIN_ROPE,
         scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.layer = layer
         self.norms, self.positioning = norms, positioning
-        self.scale = heads.size**-0.5 if scale is None else scale
+        if softcap is not None and not 0 < softcap < math.inf:
+            raise ModelError(f"the soft cap on attention scores must be above 0, not {softcap}")
+        self.scoring = Scoring(
+            heads.size**-0.5 if scale is None else scale,
+            softcap,
+            None if sinks is None else _own_sinks(weights, heads, sinks),
+        )
         scales = read_kv_scales(weights.reader, weights.quantization, weights.prefix, heads.kv)
         own = heads.own(weights.ranks)
         if weights.quantization.kv_cache == "fp8":
@@ -103,13 +131,18 @@ class PagedAttention(nn.Module):
         else:
             self.cache_spec = CacheSpec(own, weights.reader.dtype, window, None)
 
-    def forward(self, qkv: Tensor, rotation: Tensor, batch: Batch, *, feeds: Linear) -> Activation:
+    def forward(
+        self, qkv: Tensor, rotation: Tensor | None, batch: Batch, *, feeds: Linear | None
+    ) -> Activation:
         """Norm, rotate, cache and attend: [tokens, q + k + v] -> [tokens, heads * head size]."""
         assert isinstance(batch.work, AttentionWork)
         kv = batch.caches[self.layer]
         query = self.remember(qkv, rotation, kv, batch.places)
-        return paged_attention(query, kv, batch.places, batch.work, self.scale, feeds.wanted_input)
+        wanted = None if feeds is None else feeds.wanted_input
+        return paged_attention(query, kv, batch.places, batch.work, self.scoring, wanted)
 
-    def remember(self, qkv: Tensor, rotation: Tensor, kv: PagedKV, places: TokenPlaces) -> Tensor:
+    def remember(
+        self, qkv: Tensor, rotation: Tensor | None, kv: PagedKV, places: TokenPlaces
+    ) -> Tensor:
         """All but attend -> the queries."""
         return rope_and_cache(qkv, rotation, kv, places, self.norms, self.positioning)

@@ -7,6 +7,7 @@ from torch import Tensor
 from tokenmill.kernels.attention.decode import decode_attention
 from tokenmill.kernels.attention.prefill import prefill_attention
 from tokenmill.kernels.attention.reference import paged_attention_reference
+from tokenmill.kernels.attention.scoring import Scoring
 from tokenmill.kernels.attention.work import AttentionWork
 from tokenmill.kernels.fp8 import (
     Activation,
@@ -25,7 +26,7 @@ def paged_attention(
     kv: PagedKV,
     places: TokenPlaces,
     work: AttentionWork,
-    scale: float,
+    scoring: Scoring,
     wanted: Fp8Input | None = None,
 ) -> Activation:
     """[tokens, heads, head size] -> [tokens, heads * head size]. Padding rows are left undefined.
@@ -33,7 +34,7 @@ def paged_attention(
     The tokens' own keys and values must already be in the cache.
     """
     if not uses_triton(query):
-        out = paged_attention_reference(query, kv, places, scale)
+        out = paged_attention_reference(query, kv, places, scoring)
         return quantize_reference(out, wanted, query.dtype)
     assert query.is_contiguous()
     tokens, heads, head_size = query.shape
@@ -42,7 +43,7 @@ def paged_attention(
         tokens, heads * head_size, fused, query.dtype, query.device
     )
     if len(work.decode_items):
-        decode_attention(query, kv, places, work, scale, out, out_scale)
+        decode_attention(query, kv, places, work, scoring, out, out_scale)
     if len(work.prefill_tiles):
-        prefill_attention(query, kv, places, work, scale, out, out_scale)
+        prefill_attention(query, kv, places, work, scoring, out, out_scale)
     return quantize(result, wanted)

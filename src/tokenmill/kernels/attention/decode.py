@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from tokenmill.kernels.attention.scoring import Scoring
 from tokenmill.kernels.attention.softmax import (
     MAX_PROGRAMS,
     Tiles,
+    add_sinks,
     attend_range,
     begin_softmax,
     end_softmax,
@@ -94,6 +96,7 @@ def _decode_attention_kernel(
     values_ptr: Pointer,
     key_token_scales_ptr: Pointer,
     value_token_scales_ptr: Pointer,
+    sinks_ptr: Pointer,
     table_stride: int,
     score_scale: float,
     value_scale: float,
@@ -102,6 +105,7 @@ def _decode_attention_kernel(
     HEAD_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -133,8 +137,10 @@ def _decode_attention_kernel(
         state = attend_range(
             state, query, None, start, tl.minimum(start + span, length),
             pages_ptr, keys_ptr, values_ptr, key_token_scales_ptr, value_token_scales_ptr,
-            score_scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, WINDOW, BLOCK_N, MASKED=True,
+            score_scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, WINDOW, SOFTCAP, BLOCK_N, MASKED=True,
         )  # fmt: skip
+        if sinks_ptr is not None:  # in the first split alone, so that the merge counts them once
+            state = add_sinks(state, tl.load(sinks_ptr + heads, is_head & (split == 0), -1e30))
         out, log_denominator = end_softmax(state, value_scale, value_token_scales_ptr)
 
         if splits == 1:
@@ -164,7 +170,7 @@ def decode_attention(
     kv: PagedKV,
     places: TokenPlaces,
     work: AttentionWork,
-    scale: float,
+    scoring: Scoring,
     out: Tensor,
     out_scale: Tensor | None,
 ) -> None:
@@ -183,5 +189,5 @@ def decode_attention(
         work.arrivals,
         BLOCK_GROUP=block_group,
         BLOCK_M=max(16, block_group),
-        **shared_arguments(query, kv, places, scale, choose_tiles(query, kv)),
+        **shared_arguments(query, kv, places, scoring, choose_tiles(query, kv)),
     )

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tokenmill.kernels.attention.scoring import Scoring
+
 
 class InPlaceLookup:
     """Each query head is a row of a sparse matrix, with an entry for each slot that it sees."""
@@ -31,10 +33,12 @@ class InPlaceLookup:
                 check_invariants=False,
             )
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """queries [sequences * heads, head size]; keys and values [slots, head size]."""
-        scores = torch.sparse.sampled_addmm(self._pattern, queries, keys.T, alpha=scale).values()
-        weights = self._scores.put_(self._cells, scores).softmax(dim=1).take(self._cells)
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """queries [sequences, heads, head size]; keys and values [slots, head size]."""
+        rows = queries.flatten(0, 1)
+        scaled = torch.sparse.sampled_addmm(self._pattern, rows, keys.T, alpha=scoring.scale)
+        scores = self._scores.put_(self._cells, scoring.capped(scaled.values()))
+        weights = scoring.softmax(scores.view(*queries.shape[:2], 1, -1)).take(self._cells)
         return F.embedding_bag(
             self._slots,
             values,

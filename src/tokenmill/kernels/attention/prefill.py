@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from tokenmill.kernels.attention.scoring import Scoring
 from tokenmill.kernels.attention.softmax import (
     MAX_PROGRAMS,
     Tiles,
+    add_sinks,
     attend_range,
     begin_softmax,
     end_softmax,
@@ -47,6 +49,7 @@ def _prefill_attention_kernel(
     values_ptr: Pointer,
     key_token_scales_ptr: Pointer,
     value_token_scales_ptr: Pointer,
+    sinks_ptr: Pointer,
     table_stride: int,
     score_scale: float,
     value_scale: float,
@@ -55,6 +58,7 @@ def _prefill_attention_kernel(
     HEAD_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     MASKS_ALL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -87,13 +91,15 @@ def _prefill_attention_kernel(
             state = attend_range(
                 state, query, None, first, masked_from,
                 pages_ptr, keys_ptr, values_ptr, key_token_scales_ptr, value_token_scales_ptr,
-                score_scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, WINDOW, BLOCK_N, MASKED=False,
+                score_scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, WINDOW, SOFTCAP, BLOCK_N, MASKED=False,
             )  # fmt: skip
         state = attend_range(
             state, query, position + steps, masked_from, position + count,
             pages_ptr, keys_ptr, values_ptr, key_token_scales_ptr, value_token_scales_ptr,
-            score_scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, WINDOW, BLOCK_N, MASKED=True,
+            score_scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, WINDOW, SOFTCAP, BLOCK_N, MASKED=True,
         )  # fmt: skip
+        if sinks_ptr is not None:
+            state = add_sinks(state, tl.load(sinks_ptr + heads))
         out, _ = end_softmax(state, value_scale, value_token_scales_ptr)
         store_scaled(out_ptr + offsets, out, inside, out_scale_ptr)
 
@@ -103,7 +109,7 @@ def prefill_attention(
     kv: PagedKV,
     places: TokenPlaces,
     work: AttentionWork,
-    scale: float,
+    scoring: Scoring,
     out: Tensor,
     out_scale: Tensor | None,
 ) -> None:
@@ -123,5 +129,5 @@ def prefill_attention(
         work.prefill_tiles,
         BLOCK_M=work.tile_rows,
         MASKS_ALL=window is not None and (window.slides or window.size % tiles.keys != 0),
-        **shared_arguments(query, kv, places, scale, tiles),
+        **shared_arguments(query, kv, places, scoring, tiles),
     )

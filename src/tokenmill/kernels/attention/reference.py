@@ -11,36 +11,54 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenmill.kernels.attention.in_place import InPlaceLookup
+from tokenmill.kernels.attention.scoring import Scoring
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
 
 # Per batch of decodes. Gathered keys and values should stay in the processor's cache.
 GATHERED_POSITIONS = 2048
 IN_PLACE_POSITIONS = 16_384
+SCORES_AT_ONCE = 1 << 22  # where they must be written out
 
-Attend = Callable[[Tensor, PagedKV, float], Tensor]  # queries [tokens, heads, head size]
+Attend = Callable[[Tensor, PagedKV, Scoring], Tensor]  # queries [tokens, heads, head size]
 
 
 def paged_attention_reference(
-    query: Tensor, kv: PagedKV, places: TokenPlaces, scale: float
+    query: Tensor, kv: PagedKV, places: TokenPlaces, scoring: Scoring
 ) -> Tensor:
     """[tokens, heads, head size] -> float32 [tokens, heads * head size]."""
     query = query.float()
     out = query.new_zeros(query.shape)
     for tokens, attend in places.once_per_table(_plan, kv, query.shape[1] // kv.kv_heads):
         queries = query.index_select(0, tokens)
-        out.index_copy_(0, tokens, attend(queries, kv, scale).reshape(queries.shape))
+        out.index_copy_(0, tokens, attend(queries, kv, scoring).reshape(queries.shape))
     return out.flatten(1)
 
 
 def _attend_gathered(
-    slots: Tensor, mask: Tensor, queries: Tensor, kv: PagedKV, scale: float
+    slots: Tensor, mask: Tensor, queries: Tensor, kv: PagedKV, scoring: Scoring
 ) -> Tensor:
     """slots [sequences, kv heads, keys]; mask [sequences, 1, new tokens, keys]."""
     keys = _gather(kv.keys, slots, kv.key_scale, kv.key_token_scales)
     values = _gather(kv.values, slots, kv.value_scale, kv.value_token_scales)
     by_head = queries.view(len(slots), -1, *queries.shape[1:]).transpose(1, 2)
-    out = F.scaled_dot_product_attention(by_head, keys, values, mask, scale=scale, enable_gqa=True)
-    return out.transpose(1, 2)
+    if scoring.is_plain:
+        return F.scaled_dot_product_attention(
+            by_head, keys, values, mask, scale=scoring.scale, enable_gqa=True
+        ).transpose(1, 2)
+    tokens = max(1, SCORES_AT_ONCE // (by_head.shape[:2].numel() * keys.shape[2]))
+    parts = zip(by_head.split(tokens, dim=2), mask.split(tokens, dim=2), strict=True)
+    out = [_attend_by_scores(*part, keys, values, scoring) for part in parts]
+    return torch.cat(out, dim=2).transpose(1, 2)
+
+
+def _attend_by_scores(
+    queries: Tensor, mask: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
+) -> Tensor:
+    """All [sequences, heads, tokens or keys, head size]. Torch's own has no cap and no sinks."""
+    by_kv_head = queries.reshape(*keys.shape[:2], -1, queries.shape[3])
+    scores = (by_kv_head * scoring.scale @ keys.mT).view(*queries.shape[:3], -1)
+    weights = scoring.softmax(scoring.capped(scores) + mask)
+    return (weights.reshape(*by_kv_head.shape[:3], -1) @ values).view(queries.shape)
 
 
 def _gather(cache: Tensor, slots: Tensor, scale: float, token_scales: Tensor | None) -> Tensor:
@@ -50,9 +68,11 @@ def _gather(cache: Tensor, slots: Tensor, scale: float, token_scales: Tensor | N
     return stored if scale == 1 else stored * scale
 
 
-def _attend_in_place(lookup: InPlaceLookup, queries: Tensor, kv: PagedKV, scale: float) -> Tensor:
+def _attend_in_place(
+    lookup: InPlaceLookup, queries: Tensor, kv: PagedKV, scoring: Scoring
+) -> Tensor:
     keys, values = kv.keys.flatten(0, 2), kv.values.flatten(0, 2)
-    return lookup.attend(queries.flatten(0, 1), keys, values, scale)
+    return lookup.attend(queries, keys, values, scoring)
 
 
 def _plan(kv: PagedKV, places: TokenPlaces, group: int) -> list[tuple[Tensor, Attend]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tokenmill.kernels.attention.scoring import Scoring
 from tokenmill.kernels.e4m3 import kernel_view, to_float16, widen
 from tokenmill.kernels.launch import Block, Pointer, kernel, next_power_of_2, tl
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
@@ -24,8 +25,9 @@ class Tiles:
 
 
 def shared_arguments(
-    query: Tensor, kv: PagedKV, places: TokenPlaces, scale: float, tiles: Tiles
+    query: Tensor, kv: PagedKV, places: TokenPlaces, scoring: Scoring, tiles: Tiles
 ) -> dict[str, Any]:
+    scale = scoring.scale if scoring.softcap is None else 2 * scoring.scale / scoring.softcap
     return {
         "rows_ptr": places.rows,
         "positions_ptr": places.positions,
@@ -34,6 +36,7 @@ def shared_arguments(
         "values_ptr": kernel_view(kv.values),
         "key_token_scales_ptr": kv.key_token_scales,
         "value_token_scales_ptr": kv.value_token_scales,
+        "sinks_ptr": scoring.sinks,
         "table_stride": kv.page_table.stride(0),
         "score_scale": scale * kv.key_scale * math.log2(math.e),
         "value_scale": kv.value_scale,
@@ -42,6 +45,7 @@ def shared_arguments(
         "HEAD_SIZE": kv.head_size,
         "PAGE_SIZE": kv.page_size,
         "WINDOW": kv.window and (kv.window.size, kv.window.slides),
+        "SOFTCAP": scoring.softcap and scoring.softcap * math.log2(math.e),
         "BLOCK_N": tiles.keys,
         "BLOCK_D": max(16, next_power_of_2(kv.head_size)),
         "maxnreg": tiles.registers,
@@ -88,15 +92,18 @@ def attend_range(
     HEAD_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     BLOCK_N: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> Block:
     """Fold keys start..stop of KV head `program_id(0)` into `state`. No other slot is loaded.
 
     With `positions` None, every row sees them all. Unless MASKED, they fill whole tiles.
+    `score_scale` takes a product to a power of 2: the softmax's, or with a SOFTCAP, the tanh's.
     """
     total, largest, denominator = state
     dims = tl.arange(0, query.shape[1])[None, :]
+    to_exponent = score_scale if SOFTCAP is None else SOFTCAP
     for tile in range(start // BLOCK_N, tl.cdiv(stop, BLOCK_N)):
         key_positions = tile * BLOCK_N + tl.arange(0, BLOCK_N)
         if MASKED:
@@ -115,6 +122,9 @@ def attend_range(
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
         if key_token_scales_ptr is not None:
             scores *= tl.load(key_token_scales_ptr + slots, mask=live, other=0.0)[None, :]
+        if SOFTCAP is not None:
+            # The hardware's tanh has 11 bits, too few for scores of up to 50.
+            scores = 1.0 - 2.0 / (1.0 + tl.exp2(tl.minimum(scores * score_scale, 64.0)))
         if MASKED:
             visible = live[None, :]
             if positions is not None:
@@ -123,8 +133,8 @@ def attend_range(
                     visible &= key_positions[None, :] >= first_seen(positions, WINDOW)[:, None]
             scores = tl.where(visible, scores, float("-inf"))
 
-        new_largest = tl.maximum(largest, tl.max(scores, axis=1) * score_scale)
-        weights = tl.exp2(scores * score_scale - new_largest[:, None])
+        new_largest = tl.maximum(largest, tl.max(scores, axis=1) * to_exponent)
+        weights = tl.exp2(scores * to_exponent - new_largest[:, None])
         fade = tl.exp2(largest - new_largest)
         largest = new_largest
         denominator = denominator * fade + tl.sum(weights, axis=1)
@@ -137,6 +147,16 @@ def attend_range(
         product = tl.dot(weights.to(query.dtype), values, input_precision="ieee")
         total = tl.fma(total, fade[:, None], product)
     return total, largest, denominator
+
+
+@kernel()
+def add_sinks(state: Block, sinks: Block) -> Block:
+    """Last of all: a large one would push the keys' weights below what 16 bits can hold."""
+    total, largest, denominator = state
+    exponents = sinks * 1.4426950408889634  # log2(e)
+    new_largest = tl.maximum(largest, exponents)
+    fade = tl.exp2(largest - new_largest)
+    return total * fade[:, None], new_largest, denominator * fade + tl.exp2(exponents - new_largest)
 
 
 @kernel()
