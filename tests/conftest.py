@@ -24,6 +24,13 @@ def pytest_runtest_teardown(item):
         torch.cuda.empty_cache()  # other processes of the same run share the card
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_record_of_trials(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENMILL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

@@ -97,7 +97,6 @@ def test_other_spellings_keep_their_meaning(given, meant):
         ({"media_fetch_timeout": 0}, "media_fetch_timeout must be a number above 0"),
         ({"media_io_kwargs": {"video": {"num_frames": 8}}}, "not supported: every frame"),
         ({"multimodal_config": {"video_pruning_rate": 0.5}}, "not supported: .* not pruned"),
-        ({"backend": "_autodeploy"}, "not supported"),
         ({"kv_cache_config": {"host_cache_size": 10**9}}, "not supported: pages are not offloaded"),
     ],
     ids=str,

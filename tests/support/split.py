@@ -2,10 +2,10 @@
 
 import torch
 
+from tokenmill.autodeploy.choice import choose_factory
 from tokenmill.checkpoint.config import load_config
 from tokenmill.config.settings import Settings
 from tokenmill.kernels.launch import forcing_triton
-from tokenmill.models.factory import NativeFactory
 from tokenmill.parallel.ranks import Ranks
 from tokenmill.tools.logits import Scorer
 
@@ -24,7 +24,7 @@ def pretended(count):
 def make_factory(folder, count, **settings):
     settings = Settings(tensor_parallel_size=count, **settings)
     config = load_config(folder, overrides=settings.hf_overrides, trust_remote_code=False)
-    return NativeFactory(folder, config, settings)
+    return choose_factory(folder, config, settings)
 
 
 @torch.inference_mode()

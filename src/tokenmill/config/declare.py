@@ -20,7 +20,6 @@ class Option:
     help: str
     group: str
     unset: tuple[Any, ...]  # the values that stand for None
-    supported: tuple[Any, ...] | None  # set where some valid values cannot be run yet
 
     def check(self, name: str, value: Any, error: type[TokenmillError]) -> Any:
         """The value in its normal form. None asks for the default, unless `unset` lists it."""
@@ -45,10 +44,9 @@ def option(
     *,
     group: str = "",
     unset: tuple[Any, ...] = (),
-    supported: tuple[Any, ...] | None = None,
 ) -> Any:
     """A dataclass field that is an option."""
-    declared = Option(kind, default, help, group, unset, supported)
+    declared = Option(kind, default, help, group, unset)
     hashable = not isinstance(kind, Table)
     return dataclasses.field(default=default, hash=hashable, metadata={"option": declared})
 
@@ -85,9 +83,6 @@ def validated(
                 if name not in options:
                     raise error(describe_unknown(name))
                 keywords[name] = options[name].check(name, value, error)
-                supported = options[name].supported
-                if supported is not None and keywords[name] not in supported:
-                    raise error(f"{name}={brief(value)} is not supported by this version")
             construct(self, **keywords)
 
         cls.__init__ = check_and_construct  # type: ignore[method-assign,assignment]

@@ -136,11 +136,7 @@ def _options_table(options: Mapping[str, Option]) -> str:
     rows = []
     for name, option in options.items():
         default = "unset" if option.default in (None, ()) else _code(option.default)
-        meaning = option.help
-        if option.supported is not None:
-            allowed = " or ".join(map(_code, option.supported))
-            meaning += f" This version runs only {allowed}."
-        rows.append((f"`{name}`", default, _values(option), meaning))
+        rows.append((f"`{name}`", default, _values(option), option.help))
     return _table(("Name", "Default", "Values", "Meaning"), rows)
 
 

@@ -90,8 +90,8 @@ class Settings:
     model_impl: str = _model(
         "auto",
         Choice(("auto", "native", "autodeploy"), {"vllm": "native", "transformers": "autodeploy"}),
-        "Which implementation of the architecture runs.",
-        supported=("auto", "native"),
+        "native runs tokenmill's own file for the architecture, and autodeploy rewrites "
+        "transformers' model. auto takes the first if there is one.",
     )
     seed: int | None = _model(
         None, Integer(0), "Seeds dummy weights, and requests that have no seed of their own."

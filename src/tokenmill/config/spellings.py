@@ -218,7 +218,7 @@ SPELLINGS: Mapping[str, Rule] = {
     "moe_config.load_balancer": _LOAD_BALANCER,
     "moe_load_balancer": _LOAD_BALANCER,
 }
-_RANK_SIZE = Option(Integer(1), None, help="", group="", unset=(-1,), supported=None)
+_RANK_SIZE = Option(Integer(1), None, help="", group="", unset=(-1,))
 _NULL_MATTERS = ("cuda_graph_config", "api_key")  # for other keys it asks for the default
 _SECTIONS = {key.partition(".")[0] for key in SPELLINGS if "." in key}
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
+from tokenmill.autodeploy.choice import choose_factory
 from tokenmill.config.settings import Settings
 from tokenmill.engine.guide_maker import GuideMaker
 from tokenmill.engine.info import EngineInfo
@@ -20,7 +21,6 @@ from tokenmill.engine.report import StepReport
 from tokenmill.errors import SettingsError
 from tokenmill.media.recipes import load_recipe
 from tokenmill.models.cost import ModelCost, format_name
-from tokenmill.models.factory import NativeFactory
 from tokenmill.models.formats import weight_format
 from tokenmill.parallel.ranks import ALONE, Ranks
 from tokenmill.runner.device import check_machine, choose_dtype, device_name
@@ -64,7 +64,7 @@ class Engine:
         assert ranks.count == settings.tensor_parallel_size
         self._is_alone, timer = ranks is ALONE, timer or PhaseTimer()
         self._device = device = check_machine(settings)
-        factory = NativeFactory(folder, config, settings)
+        factory = choose_factory(folder, config, settings)
         drafts = DraftPlan(config, settings) if settings.speculation else None
         dtype = choose_dtype(settings.dtype, config.dtype, device)
         recipe, all_ids = load_recipe(folder, config, settings), config.get_text_config().vocab_size

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from tokenmill.autodeploy.choice import choose_factory, uses_autodeploy
 from tokenmill.checkpoint.config import load_config
 from tokenmill.checkpoint.generation import GenerationConfig, load_generation_config
 from tokenmill.checkpoint.hub import locate
@@ -17,7 +18,6 @@ from tokenmill.engine.sequencer import Sequencer
 from tokenmill.engine.traits import ModelTraits
 from tokenmill.errors import ModelError, RequestError, SettingsError
 from tokenmill.media.recipes import load_recipe, pack_recipe
-from tokenmill.models.factory import NativeFactory
 from tokenmill.runner.device import check_machine
 from tokenmill.runner.drafting.plan import DraftPlan
 from tokenmill.runner.timing import PhaseTimer
@@ -43,6 +43,11 @@ class Startup:
         sampling_defaults = _sampling_defaults(generation, settings)
         recipe = load_recipe(folder, config, settings)
         timer.mark("config")
+        if uses_autodeploy(config, settings):
+            from tokenmill.engine.trial import ensure_tried  # takes seconds to import
+
+            ensure_tried(config, settings.trust_remote_code)
+            timer.mark("trial")
 
         self.tokenizer = None
         if not settings.skip_tokenizer_init:
@@ -97,7 +102,7 @@ class Startup:
     def _check_model(self, settings: Settings) -> DraftPlan | None:
         # The engine's own factory will say the same.
         with _muted("tokenmill.quant"), _muted("tokenmill.models"), _muted("tokenmill.balance"):
-            NativeFactory(self.folder, self.config, settings)
+            choose_factory(self.folder, self.config, settings)
             return DraftPlan(self.config, settings) if settings.speculation else None
 
 

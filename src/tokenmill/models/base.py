@@ -21,6 +21,7 @@ class CausalLM(nn.Module, ABC):
     embed_tokens: Embedding
     lm_head: Head
     vision: VisionTower | None
+    fits_in_graphs = True  # its forward pass never waits for the device
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,18 +1,14 @@
 """From a folder to a model with its weights in place."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
-from tqdm.auto import tqdm
 from transformers import PreTrainedConfig
 
-from tokenmill.balance.placement import first_placement
-from tokenmill.balance.seating import NO_SEATINGS, Seating
 from tokenmill.checkpoint.reader import CheckpointReader, RandomReader, WeightReader
 from tokenmill.checkpoint.tensors import TensorFiles
 from tokenmill.config.settings import Settings
@@ -28,10 +24,10 @@ from tokenmill.models.deepseek import (
     latent_widths,
     prediction_layers,
 )
-from tokenmill.models.formats import log_layers
 from tokenmill.models.granite import build_granite, build_granite_moe, check_multipliers
 from tokenmill.models.llama import build_llama
 from tokenmill.models.llama4 import build_llama4, check_llama4, llama4_mixture
+from tokenmill.models.loading import ModelFactory, reading
 from tokenmill.models.mistral import build_mistral, build_mixtral, mixtral_mixture
 from tokenmill.models.moe import Mixture, dense_inner
 from tokenmill.models.qwen import build_qwen2, build_qwen3
@@ -41,9 +37,7 @@ from tokenmill.models.vision.base import VisionFamily
 from tokenmill.models.vision.idefics3 import IDEFICS3
 from tokenmill.models.vision.llama4 import LLAMA4
 from tokenmill.models.vision.qwen import QWEN_VL
-from tokenmill.parallel.ranks import ALONE, Ranks
 from tokenmill.quant.description import Quantization
-from tokenmill.quant.readers import embedded_quantization, read_quantization
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +73,10 @@ _MIXTURES: dict[str, Callable[[PreTrainedConfig], Mixture]] = {
     "qwen2_moe": qwen_mixture,
     "qwen3_moe": qwen_mixture,
 }
-_BITS: dict[str | None, float] = {"fp8": 8, "nvfp4": 4.5, "int4": 4}  # for each weight
+
+
+def has_native_file(whole: PreTrainedConfig) -> bool:
+    return _text_config(whole).model_type in FAMILIES
 
 
 def check_supported(whole: PreTrainedConfig) -> None:
@@ -194,56 +191,25 @@ def _mlp_weights(config: PreTrainedConfig) -> int:
     return int(3 * config.hidden_size * sum(inners))
 
 
-class NativeFactory:
-    """Builds the families that have a file here. Quantization comes from their configs."""
+class NativeFactory(ModelFactory):
+    """Builds the families that have a file here."""
 
     def __init__(self, folder: Path, whole: PreTrainedConfig, settings: Settings) -> None:
         check_supported(whole)
-        self._folder, self._whole, self._settings = folder, whole, settings
+        super().__init__(folder, whole, settings)
         self._config = config = _text_config(whole)
         mixture = _mixture_of(config)
-        self.quantization = read_quantization(folder, embedded_quantization(whole), settings)
         self.longest_context = longest_context(config)
         attention = latent_widths(config) if has_latent_cache(config) else Heads.from_config(config)
         check_split(config, attention, mixture, self.quantization, settings)
-        self.placement = {}  # by layer, if experts are kept whole: the one in each slot
-        if settings.keeps_experts_whole and mixture:
-            ranks = settings.tensor_parallel_size
-            self.placement = first_placement(
-                settings.balancing, mixture.layers, mixture.experts, ranks
-            )
-        if settings.keeps_experts_whole and not self.placement and not settings.enable_attention_dp:
-            logger.warning("The settings for experts have no effect, as this model has none")
+        self._place(mixture.layers if mixture else (), mixture.experts if mixture else 0)
 
     def least_weight_bytes(self, dtype: torch.dtype) -> int:
-        """A lower bound, from the config alone: the layers' matrices and one vocabulary."""
+        """The layers' matrices and one vocabulary."""
         config = self._config
         weights = config.num_hidden_layers * _attention_weights(config) + _mlp_weights(config)
-        formats = [*self.quantization.stored_formats, self.quantization.on_load]
-        bits = min(_BITS.get(each, 8 * dtype.itemsize) for each in formats)
-        return int(weights * bits / 8 + config.hidden_size * config.vocab_size * dtype.itemsize)
-
-    def build(
-        self,
-        device: torch.device,
-        dtype: torch.dtype,
-        ranks: Ranks = ALONE,
-        seatings: Mapping[int, Seating] = NO_SEATINGS,
-        *,
-        sees: bool = False,  # whether to load the vision tower, if there is one
-    ) -> CausalLM:
-        place = partial(Weights, quantization=self.quantization, ranks=ranks, seatings=seatings)
-        model = self._load(device, dtype, place, sees)
-        if self.quantization.rules or self.quantization.on_load:
-            log_layers(model)
-        if self.quantization.stored_kv_scales and any(
-            s.has_token_scales for s in model.cache_specs
-        ):
-            logger.warning(
-                "The config promises scales for an FP8 KV cache, but tensors such as k_scale are "
-                "missing. Each token gets scales of its own instead."
-            )
-        return model
+        vocabulary = config.hidden_size * config.vocab_size * dtype.itemsize
+        return int(weights * self._fewest_bits(dtype) / 8 + vocabulary)
 
     def _load(
         self,
@@ -255,16 +221,5 @@ class NativeFactory:
         if self._settings.load_format == "dummy":
             random = RandomReader(device, dtype, self._settings.seed or 0)
             return _build(self._whole, place(random), sees=sees)
-        with (
-            TensorFiles(self._folder) as files,
-            tqdm(
-                desc="Loading weights",
-                total=files.total_bytes,
-                unit="B",
-                unit_scale=True,
-                leave=False,
-                disable=None,  # on a terminal only
-            ) as progress,
-        ):
-            reader = CheckpointReader(files, device, dtype, progress.update)
+        with reading(TensorFiles(self._folder), device, dtype) as reader:
             return _read(self._whole, reader, place(reader), sees=sees)

@@ -45,7 +45,7 @@ def check_llama4(config: PreTrainedConfig) -> None:
 
 
 def build_llama4(config: PreTrainedConfig, weights: Weights) -> CausalLM:
-    return Llama(config, weights, _attention(config, weights.reader.device), _mlp(config))
+    return Llama(config, weights, _attention(config, weights.reader.device), llama4_mlp(config))
 
 
 def _attention(config: PreTrainedConfig, device: torch.device) -> BuildBlock:
@@ -74,7 +74,7 @@ def _unit_norms(config: PreTrainedConfig, device: torch.device) -> HeadNorms:
     return HeadNorms(weight, weight, config.rms_norm_eps / gain**2)
 
 
-def _mlp(config: PreTrainedConfig) -> BuildBlock:
+def llama4_mlp(config: PreTrainedConfig) -> BuildBlock:
     mixture = llama4_mixture(config)
     routing = Routing(mixture.choices, "sigmoid", normalize=False, weighs_inputs=True)
 

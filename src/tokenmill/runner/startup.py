@@ -13,7 +13,7 @@ from tokenmill.kernels.launch import compiling_in_parallel
 from tokenmill.layers.exchange import most_tokens_in_parcels
 from tokenmill.media.recipes.base import Recipe
 from tokenmill.models.base import CausalLM
-from tokenmill.models.factory import NativeFactory
+from tokenmill.models.loading import ModelFactory
 from tokenmill.parallel.ranks import ALONE, Ranks
 from tokenmill.runner import memory
 from tokenmill.runner.capacity import Capacity
@@ -56,7 +56,7 @@ class _Loaded:
 
 
 def start_runner(
-    factory: NativeFactory,
+    factory: ModelFactory,
     recipe: Recipe | None,
     settings: Settings,
     device: torch.device,
@@ -100,7 +100,7 @@ def start_runner(
     weights = memory.held_bytes() - before
     timer.mark("weights")
     wanted = _with_modest_tables(wanted, layout, settings)
-    is_eager = settings.enforce_eager or not ranks.fits_in_graphs
+    is_eager = settings.enforce_eager or not (ranks.fits_in_graphs and loaded.model.fits_in_graphs)
     graph_tokens = 0 if is_eager else settings.max_cudagraph_capture_size
     if team.peers is not ALONE:
         graph_tokens = min(graph_tokens, most_tokens_in_parcels(team.peers))

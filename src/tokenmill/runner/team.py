@@ -13,7 +13,7 @@ from tokenmill.config.balancing import Balancing
 from tokenmill.config.settings import Settings
 from tokenmill.layers.experts import Experts
 from tokenmill.models.base import CausalLM
-from tokenmill.models.factory import NativeFactory
+from tokenmill.models.loading import ModelFactory
 from tokenmill.parallel.ranks import ALONE, Ranks
 from tokenmill.scheduler.plan import Step
 
@@ -27,7 +27,7 @@ class Team:
 
 
 def load_with_team(
-    factory: NativeFactory,
+    factory: ModelFactory,
     settings: Settings,
     device: torch.device,
     dtype: torch.dtype,

@@ -9,6 +9,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from tokenmill.autodeploy.choice import choose_factory
 from tokenmill.checkpoint.config import load_config
 from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
@@ -18,7 +19,6 @@ from tokenmill.kernels.launch import cdiv
 from tokenmill.kernels.paged_kv import TokenPlaces
 from tokenmill.layers.batch import Batch, Taps
 from tokenmill.models.base import CausalLM
-from tokenmill.models.factory import NativeFactory
 from tokenmill.runner.device import check_machine, choose_dtype, device_name
 from tokenmill.runner.kv_cache import CacheLayout, KVCache
 from tokenmill.runner.memory import gib, is_out_of_memory
@@ -89,7 +89,7 @@ def open_scorer(folder: Path, settings: Settings, max_length: int) -> Iterator[S
     )
     device = check_machine(settings)
     dtype = choose_dtype(settings.dtype, config.dtype, device)
-    factory = NativeFactory(folder, config, settings)
+    factory = choose_factory(folder, config, settings)
     if device.type == "cpu":
         _check_ram(factory.least_weight_bytes(dtype), dtype)
     with computing_on(device):

@@ -27,7 +27,7 @@ _RECIPES: dict[str, type[QwenRecipe | Idefics3Recipe | Llama4Recipe]] = {
 
 def load_recipe(folder: Path, config: Any, settings: Settings) -> Recipe | None:
     """None if the model takes only text, or the settings allow nothing else."""
-    if config.model_type not in _RECIPES:
+    if config.model_type not in _RECIPES or settings.model_impl == "autodeploy":
         return None
     images = _read_processor(folder, "image_processor", "preprocessor_config.json")
     videos = _read_processor(folder, "video_processor", "video_preprocessor_config.json")

@@ -26,7 +26,9 @@ class Target:
         if (self.folder / "config.json").is_file() and not any(self.folder.glob("tokenizer*")):
             raise ModelError(f"{self.folder} has no tokenizer, so the model cannot be run on text")
         # Greedy means the likeliest token, so a checkpoint's repetition penalty must stay out.
-        self.settings = replace(settings, language_model_only=True, generation_config="none")
+        self.settings = replace(
+            settings, language_model_only=True, generation_config="none", model_impl="native"
+        )
         self._startup = startup = Startup(name, self.settings, PhaseTimer())
         assert startup.tokenizer is not None
         self.tokenizer, self.eos_ids = startup.tokenizer, startup.traits.eos_ids

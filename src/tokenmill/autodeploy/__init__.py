@@ -1,0 +1,1 @@
+"""The factory for models that have no native file: it rewrites what transformers builds."""

@@ -1,0 +1,96 @@
+"""From a config to a rewritten transformers model."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from tokenmill.autodeploy.mixtures import MixtureSite
+from tokenmill.autodeploy.model import DeployedModel
+from tokenmill.autodeploy.names import RenamedFiles
+from tokenmill.autodeploy.positions import context_of, pin_frequencies
+from tokenmill.autodeploy.skeleton import (
+    build_skeleton,
+    decoder_of,
+    name_of,
+    running_their_code,
+    towers_of,
+)
+from tokenmill.autodeploy.wiring import find_sites
+from tokenmill.checkpoint.reader import CheckpointReader, RandomReader, WeightReader
+from tokenmill.config.settings import Settings
+from tokenmill.errors import ModelError, SettingsError
+from tokenmill.layers.weights import Weights
+from tokenmill.models.base import CausalLM
+from tokenmill.models.loading import ModelFactory, reading
+
+# Masks that older releases saved, and attention to an encoder that is not there.
+_NEVER_USED = r"\.(attn\.bias|masked_bias)$|\.encoder_attn\."
+
+
+class AutoFactory(ModelFactory):
+    def __init__(self, folder: Path, config: PreTrainedConfig, settings: Settings) -> None:
+        super().__init__(folder, config, settings)
+        if settings.speculation and settings.speculation.method == "eagle3":
+            raise SettingsError("an EAGLE-3 head needs a native model; with AutoDeploy use ngram")
+        with refusing(config):
+            stock = self._skeleton(torch.float32)
+            decoder = decoder_of(stock)
+            with running_their_code("looking at its modules"):
+                sites = find_sites(decoder, name_of(stock, decoder)).values()
+        self.longest_context = context_of(config.get_text_config(), settings.max_model_len)
+        self._matrix_weights = sum(each.numel() for each in decoder.parameters())
+        mixtures = [site for site in sites if isinstance(site, MixtureSite)]
+        self._place([site.layer for site in mixtures], mixtures[0].experts if mixtures else 0)
+
+    def least_weight_bytes(self, dtype: torch.dtype) -> int:
+        return int(self._matrix_weights * self._fewest_bits(dtype) / 8)
+
+    def _load(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        place: Callable[[WeightReader], Weights],
+        sees: bool,
+    ) -> CausalLM:
+        with refusing(self._whole):
+            stock = self._skeleton(dtype)
+            pin_frequencies(stock, self.longest_context)
+            if self._settings.load_format == "dummy":
+                random = RandomReader(device, dtype, self._settings.seed or 0)
+                return DeployedModel(stock, place(random), self.longest_context)
+            expected = _expected_to_be_unread(stock)
+            with reading(RenamedFiles(self._folder, stock), device, dtype) as reader:
+                model = DeployedModel(stock, place(reader), self.longest_context)
+                _account_for(reader, expected)
+                return model
+
+    def _skeleton(self, dtype: torch.dtype) -> Any:
+        with running_their_code("building it"):
+            return build_skeleton(self._whole, dtype, self._settings.trust_remote_code)
+
+
+@contextmanager
+def refusing(config: PreTrainedConfig) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"AutoDeploy cannot serve this {config.model_type}: {error}") from error
+
+
+def _expected_to_be_unread(stock: Any) -> re.Pattern[str]:
+    """Also towers, buffers that are computed, and what transformers ignores."""
+    stored = stock.state_dict().keys()
+    buffers = [name for name, _ in stock.named_buffers() if name not in stored]
+    patterns = [*map(re.escape, (*towers_of(stock), *buffers)), _NEVER_USED]
+    return re.compile("|".join([*patterns, *(stock._keys_to_ignore_on_load_unexpected or ())]))
+
+
+def _account_for(reader: CheckpointReader, expected: re.Pattern[str]) -> None:
+    for name in filter(expected.search, reader.tensors.files.names):
+        reader.pass_over(name)
+    reader.check_all_read()

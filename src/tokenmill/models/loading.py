@@ -1,0 +1,96 @@
+"""What the engine needs from a way of building models, and what all such ways share."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+from transformers import PreTrainedConfig
+
+from tokenmill.balance.placement import first_placement
+from tokenmill.balance.seating import NO_SEATINGS, Seating, Slots
+from tokenmill.checkpoint.reader import CheckpointReader, WeightReader
+from tokenmill.checkpoint.tensors import TensorFiles
+from tokenmill.config.settings import Settings
+from tokenmill.layers.weights import Weights
+from tokenmill.models.base import CausalLM
+from tokenmill.models.formats import log_layers
+from tokenmill.parallel.ranks import ALONE, Ranks
+from tokenmill.quant.readers import embedded_quantization, read_quantization
+
+logger = logging.getLogger(__name__)
+
+_BITS: dict[str | None, float] = {"fp8": 8, "nvfp4": 4.5, "int4": 4}  # for each weight
+
+
+class ModelFactory(ABC):
+    """Making one runs the checks that need no weights."""
+
+    longest_context: int
+
+    def __init__(self, folder: Path, whole: PreTrainedConfig, settings: Settings) -> None:
+        self._folder, self._whole, self._settings = folder, whole, settings
+        self.quantization = read_quantization(folder, embedded_quantization(whole), settings)
+        self.placement: Mapping[int, Slots] = {}  # by layer, if experts are kept whole
+
+    @abstractmethod
+    def least_weight_bytes(self, dtype: torch.dtype) -> int:
+        """A lower bound, from the config alone."""
+
+    def build(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        ranks: Ranks = ALONE,
+        seatings: Mapping[int, Seating] = NO_SEATINGS,
+        *,
+        sees: bool = False,  # whether to load the vision tower, if there is one
+    ) -> CausalLM:
+        place = partial(Weights, quantization=self.quantization, ranks=ranks, seatings=seatings)
+        model = self._load(device, dtype, place, sees)
+        if self.quantization.rules or self.quantization.on_load:
+            log_layers(model)
+        if self.quantization.stored_kv_scales and any(
+            s.has_token_scales for s in model.cache_specs
+        ):
+            logger.warning(
+                "The config promises scales for an FP8 KV cache, but tensors such as k_scale are "
+                "missing. Each token gets scales of its own instead."
+            )
+        return model
+
+    @abstractmethod
+    def _load(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        place: Callable[[WeightReader], Weights],
+        sees: bool,
+    ) -> CausalLM: ...
+
+    def _place(self, layers: Sequence[int], experts: int) -> None:
+        """For a model with so many experts in each of these layers."""
+        settings = self._settings
+        if settings.keeps_experts_whole and layers:
+            ranks = settings.tensor_parallel_size
+            self.placement = first_placement(settings.balancing, layers, experts, ranks)
+        elif settings.keeps_experts_whole and not settings.enable_attention_dp:
+            logger.warning("The settings for experts have no effect, as this model has none")
+
+    def _fewest_bits(self, dtype: torch.dtype) -> float:
+        formats = [*self.quantization.stored_formats, self.quantization.on_load]
+        return min(_BITS.get(each, 8 * dtype.itemsize) for each in formats)
+
+
+@contextmanager
+def reading(
+    files: TensorFiles, device: torch.device, dtype: torch.dtype
+) -> Iterator[CheckpointReader]:
+    """With a progress bar, on a terminal only. It closes the files."""
+    bar = partial(tqdm, desc="Loading weights", unit="B", unit_scale=True, leave=False)
+    with files, bar(total=files.total_bytes, disable=None) as progress:
+        yield CheckpointReader(files, device, dtype, progress.update)
