@@ -83,6 +83,7 @@ def gpu_table(shapes: Path) -> Table:
     to_the_full = [alone, crowd, prefill, Workload("4000-requests", 4000 * short)]
     fp8_workloads = [
         *to_the_full,
+        replace(many, on_request=True),
         Workload("long-output", 1000 * [(1000, 1000)], on_request=True),
         Workload("long-input", 500 * [(2048, 128)], on_request=True),
     ]
@@ -101,6 +102,7 @@ def gpu_table(shapes: Path) -> Table:
                 Model(name, bf16, stored_as(name), [alone, crowd, prefill, many], True)
                 for name in OTHER_FORMATS
             ),
+            Model("autodeploy-fp8", fp8, dummy | {"model_impl": "autodeploy"}, [alone, many], True),
             Model("mixtral-fp8", str(shapes / "mixtral-8x7b-fp8"), dummy, to_the_full),
             Model("qwen3-moe-fp8", f"{qwen3}-fp8", dummy, to_the_full),
             Model("qwen3-moe-bf16", qwen3, dummy, extras),

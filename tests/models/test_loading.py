@@ -113,7 +113,7 @@ def test_old_and_new_rope_spellings_agree(tmp_path, scaling):
 def test_what_would_run_wrongly_is_refused(folder, changes, message):
     change_config(folder, **changes)
     with pytest.raises(ModelError, match=message):
-        start_engine(folder)
+        start_engine(folder, model_impl="native")
 
 
 @pytest.mark.parametrize("quantized", [False, True])

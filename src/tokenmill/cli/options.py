@@ -63,8 +63,7 @@ def _flag_of(name: str, option: Option, panel: str, default: Any) -> _Flag:
         help += " May be repeated."
     elif default not in (None, False):
         help += f" Default: {'on' if switch else default}."
-    usable = option.supported != (option.default,)
-    return _Flag(name, switch, help if usable else None, panel, option.kind.metavar)
+    return _Flag(name, switch, help, panel, option.kind.metavar)
 
 
 def _settings_flags(own: Mapping[str, Option], spellings: Mapping[str, Rule]) -> Iterator[_Flag]:
