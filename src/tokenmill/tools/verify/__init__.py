@@ -1,0 +1,1 @@
+"""`tokenmill verify`: the engine against transformers, on the same weights and tokens."""
