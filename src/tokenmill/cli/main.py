@@ -11,6 +11,7 @@ from typer.core import TyperCommand
 from tokenmill.cli import bench
 from tokenmill.cli.balance import balance
 from tokenmill.cli.chat import chat
+from tokenmill.cli.eval import evaluate
 from tokenmill.cli.generate import generate
 from tokenmill.cli.quantize import quantize
 from tokenmill.cli.serve import serve, spread_lists
@@ -49,6 +50,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(chat)
 app.command()(serve)
+app.command("eval")(evaluate)
 app.command()(quantize)
 app.command()(train_draft)
 app.command()(balance)
