@@ -7,6 +7,7 @@ the engine's own trial. It exits with 1 if any is served wrongly, or fails witho
 """
 
 import argparse
+import json
 import re
 import sys
 import tempfile
@@ -22,10 +23,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tokenmill import LLM, SamplingParams
 from tokenmill.autodeploy.shrink import shrink
 from tokenmill.autodeploy.skeleton import stock_model
+from tokenmill.config.settings import Settings
+from tokenmill.engine.startup import Startup
 from tokenmill.errors import ModelError
+from tokenmill.runner.timing import PhaseTimer
 
-MATCHES, WRONG, NO_MODEL = "Matches", "SERVED WRONGLY", "Its defaults make no small model to try"
-TOLERANCE, MOST_WEIGHTS = 1e-3, 200_000_000
+MATCHES, WRONG, UNCOMPARED = "Matches", "SERVED WRONGLY", "Passes the trial, with no further test"
+TOLERANCE, MOST_WEIGHTS = 1e-3, 100_000_000
 PROMPT_LENGTHS, NEW_TOKENS = (1, 53, 18, 7), 6
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
 SETTINGS: dict[str, Any] = {
@@ -37,6 +41,23 @@ SETTINGS: dict[str, Any] = {
     "max_model_len": 64,
     "max_num_batched_tokens": 24,
     "max_num_seqs": 8,
+}
+# For configs whose defaults leave these out.
+FILLERS = {
+    "head_dim": 32,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+}
+REASONS = {
+    r"is not valid": "its default config is not valid",
+    r"has layers of type|convolves": "it has recurrent, convolving or sparse layers",
+    r"attention interface": "it does not use transformers' attention interface",
+    r"differs from": "the trial finds that it differs",
+    r"the checkpoint": "its checkpoints have a layout that is not read",
+    r"making a shrunken|cannot be checked": "no shrunken copy can be made for the trial",
+    r"failed with": "its code does not run on embeddings and a flat batch",
 }
 TABLE = re.compile(r"(<!-- architectures -->\n).*(<!-- end -->)", re.DOTALL)
 
@@ -58,6 +79,7 @@ def with_few_layers(fields: dict[str, Any], fewest: int) -> dict[str, Any]:
 def tiny_config(model_type: str, layers: int = 4, **changes: Any) -> PreTrainedConfig:
     usual = AutoConfig.for_model(model_type, **changes)
     fields = with_few_layers(usual.to_dict(), layers)
+    fields |= {key: value for key, value in FILLERS.items() if fields.get(key, 0) is None}
     as_decoder = {"is_decoder": True, "is_encoder_decoder": False}
     fields |= {key: value for key, value in as_decoder.items() if key in fields}
     return shrink(type(usual).from_dict(fields))
@@ -104,22 +126,33 @@ def largest_error(llm: LLM, folder: Path) -> float:
 
 def outcome_of(model_type: str, folder: Path) -> str:
     try:
-        write_model(tiny_config(model_type), folder)
-    except Exception:  # transformers' defaults can fail in any way
-        return NO_MODEL
-    try:
+        if not write_if_small(model_type, folder):
+            (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+            Startup(str(folder), Settings(**SETTINGS), PhaseTimer())
+            return UNCOMPARED
         with LLM(folder, **SETTINGS) as llm:
             return MATCHES if largest_error(llm, folder) <= TOLERANCE else WRONG
     except ModelError as error:
         return f"Refused: {str(error).partition(f'{model_type}: ')[2] or error}"
 
 
+def write_if_small(model_type: str, folder: Path) -> bool:
+    try:
+        write_model(tiny_config(model_type), folder)
+    except Exception:  # transformers' defaults can fail in any way
+        return False
+    return True
+
+
+def in_brief(outcome: str) -> str:
+    like = (brief for sign, brief in REASONS.items() if re.search(sign, outcome))
+    return next((f"Refused: {brief}" for brief in like), outcome)
+
+
 def table_of(outcomes: dict[str, str]) -> str:
-    """Reasons lose their details, so that like ones share a row."""
     rows = defaultdict(list)
     for model_type, outcome in outcomes.items():
-        brief = re.split(r" (?:with \w+(?:Error|Exception)|in prefill|in cached|of type)", outcome)
-        rows[brief[0]].append(f"`{model_type}`")
+        rows[in_brief(outcome)].append(f"`{model_type}`")
     ordered = sorted(rows.items(), key=lambda row: (row[0] != MATCHES, -len(row[1])))
     lines = [f"| {outcome} | {len(types)} | {', '.join(types)} |" for outcome, types in ordered]
     intro = f"Of {len(outcomes)} types in transformers {transformers.__version__}:"

@@ -124,6 +124,10 @@ class AttentionBlock(Entered):
         return shaped_like(x, self.ranks.sum(self.last.forward(attended)))
 
 
+class _NotATensorError(ModelError, AttributeError):
+    pass
+
+
 @dataclass(frozen=True)
 class _Mask:
     """Stands for a mask. The model hands each layer its own, so no config need be understood."""
@@ -131,9 +135,9 @@ class _Mask:
     window: Window | None
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise ModelError("it uses the attention mask outside transformers' attention interface")
+        raise _NotATensorError("it uses its attention mask outside the attention interface")
 
-    __add__ = __radd__ = __getitem__ = __invert__ = _refuse
+    __add__ = __radd__ = __getitem__ = __invert__ = __getattr__ = _refuse
 
 
 def _make_mask(config: PreTrainedConfig, local_size: int | None = None, **given: Any) -> _Mask:

@@ -104,7 +104,7 @@ def _load_the_rest(
     stock: nn.Module, weights: Weights, replaced: tuple[str, ...], ends: list[Tensor]
 ) -> None:
     """Whatever no layer of ours holds stays in its module, whole on every rank."""
-    reader = weights.reader
+    reader, stored = weights.reader, stock.state_dict().keys()
     loaded = {each: each for each in ends}
     for prefix, module in stock.named_modules():
         if f"{prefix}.".startswith(replaced):
@@ -113,7 +113,10 @@ def _load_the_rest(
         for name, old in own:
             if old not in loaded:
                 new = torch.empty_like(old, device=reader.device)
-                reader.read_into(name, new) if old.is_meta else new.copy_(old)
+                if name in stored:
+                    reader.read_into(name, new)
+                else:
+                    new.copy_(old)
                 loaded[old] = nn.Parameter(new, False) if isinstance(old, nn.Parameter) else new
             setattr(module, name.rpartition(".")[2], loaded[old])
 

@@ -22,6 +22,8 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, trust_remote_co
     _check_config(config, trust_remote_code)
     with torch.device("meta"):
         model = stock_model(config, dtype, trust_remote_code)
+    if not decoder_of(model)._can_set_attn_implementation():
+        raise ModelError("it does not attend through transformers' attention interface")
     if any(isinstance(each, nn.Conv1d) for each in decoder_of(model).modules()):
         raise ModelError("it convolves over tokens, and the cache holds only keys and values")
     for module in model.modules():

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-3  # of a log-probability; less if the logits are small
 _PROMPT_LENGTHS, _NEW_TOKENS, _COMPARED = (21, 2, 11), 4, 8
-_MOST_WEIGHTS = 400_000_000
+_MOST_WEIGHTS = 500_000_000
 _SETTINGS = {
     "device": "cpu",
     "dtype": "float32",
