@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from tests.evals.copies import GPQA, write_jsonl
-from tests.support.marks import slow
 from tokenmill.errors import TokenmillError
 from tokenmill.evals.backend import Backend
 from tokenmill.evals.tasks import TaskOptions, load_task
@@ -86,7 +85,8 @@ def test_gsm8k_is_marked_strictly_and_flexibly(evaluate, monkeypatch):
     assert items[0]["requests"][0][0].count("Answer: Twice") == 5
 
 
-@pytest.mark.parametrize("flag, turns", [((), 3), slow(("--no-fewshot-as-multiturn",), 1)])
+@pytest.mark.slow
+@pytest.mark.parametrize("flag, turns", [((), 3), (("--no-fewshot-as-multiturn",), 1)])
 def test_chat_and_sampling_flags_reach_the_requests(evaluate, flag, turns):
     chat = ("--chat", "--system", "Be brief.", "--chat-template-kwargs", '{"speaker": "bot"}')
     sampling = ("--max-tokens", 2, "--temperature", 0.5)

@@ -36,6 +36,21 @@ def test_mmlu_reads_alike_however_it_was_saved(rows, options, tmp_path):
     assert MMLU.read(write_csv(tmp_path / "a.csv", rows, **options), "anatomy") == RECORDS
 
 
+@pytest.mark.parametrize(
+    "line, first", [('q, a, "b, c", d, e, A', "a"), ('q, a,"b, c",d,e,A', " a")]
+)
+def test_spaces_are_dropped_only_where_they_pad_the_delimiter(line, first, tmp_path):
+    (tmp_path / "a.csv").write_text(line)
+    assert MMLU.read(tmp_path / "a.csv", "part")[0]["choices"] == [first, "b, c", "d", "e"]
+
+
+def test_damaged_options_are_kept_with_a_warning(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("q,#NAME?,,c,d,C")
+    assert MMLU.read(tmp_path / "a.csv", "part")[0]["choices"] == ["#NAME?", "", "c", "d"]
+    assert "line 1: 'A' is #NAME?, as a spreadsheet took it for a formula" in caplog.text
+    assert "line 1: option B is empty" in caplog.text
+
+
 def test_the_hubs_shards_are_read_in_order_and_must_all_be_there(tmp_path):
     (tmp_path / "anatomy").mkdir()
     shards = [tmp_path / "anatomy" / f"test-0000{number}-of-00002.parquet" for number in (0, 1)]
@@ -79,10 +94,9 @@ def test_gsm8k_reads_alike_from_jsonl_an_array_and_a_sheet(tmp_path):
     [
         (MMLU, "a.csv", b'"q\nq",a,b,c,d,A\nq,a,b,c,d,E', "line 3: the answer must be A, B, C or"),
         (MMLU, "a.csv", b"q,a,b,c,d,1", "line 1: the answer must be"),
-        (MMLU, "a.csv", b"q,a,b,c,d,A\nq,a,b,c,A", "line 2: 'answer' is missing"),
+        (MMLU, "a.csv", b"q,a,b,c,d,A\nq,a,b,c,A", "line 2: 5 of the 6 cells"),
+        (MMLU, "a.csv", b"Anatomy\nq,a,b,c,d,A", "line 1: .* if it is a title, delete it"),
         (MMLU, "a.csv", b"q,a,b,c,d,A\nq,1,5,b,c,d,A", "line 2: 7 cells, but 6 columns"),
-        (MMLU, "a.csv", b"q,a,,c,d,A", "line 1: 'B' is missing or empty"),
-        (MMLU, "a.csv", b"q,#NAME?,b,c,d,A", "'A' is #NAME., as a spreadsheet took it for a form"),
         (MMLU, "a.csv", b'q,a,b,c,d,A\n"q,a,b,c,d,A\nq,a,b,c,d,A', "line 2: not valid CSV"),
         (MMLU, "a.csv", b"q,a,b,c,d,A\nna\xefve,a,b,c,d,A", "line 2: not valid UTF-8"),
         (MMLU, "a.csv", b"q,a,b,A", "no row has the 6 cells"),

@@ -17,6 +17,7 @@ from tokenmill.cli.quantize import quantize
 from tokenmill.cli.serve import serve, spread_lists
 from tokenmill.cli.terminal import set_up_logging, tell
 from tokenmill.cli.train_draft import train_draft
+from tokenmill.cli.verify import verify
 from tokenmill.errors import TokenmillError
 from tokenmill.version import __version__
 
@@ -52,6 +53,7 @@ app.command()(chat)
 app.command()(serve)
 app.command("eval")(evaluate)
 app.command()(quantize)
+app.command()(verify)
 app.command()(train_draft)
 app.command()(balance)
 app.add_typer(bench.app, name="bench")

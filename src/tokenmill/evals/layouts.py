@@ -65,10 +65,17 @@ def _read_mmlu(path: Path, subject: str) -> list[Record]:
 
 def _mmlu_choices(row: Row) -> list[str]:
     if not isinstance(choices := row.get("choices"), list):
-        return [row.text(letter) for letter in LETTERS]
+        return [_mmlu_option(row, letter) for letter in LETTERS]
     if len(choices) != len(LETTERS):
         raise row.fault(f"{len(choices)} choices, but MMLU has {len(LETTERS)}")
     return [str(choice) for choice in choices]
+
+
+def _mmlu_option(row: Row, letter: str) -> str:
+    if row.get(letter) == "":
+        row.doubt(f"option {letter} is empty")
+        return ""
+    return row.text(letter)
 
 
 def _mmlu_answer(row: Row) -> int:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from tokenmill.config.files import (
     read_text,
 )
 from tokenmill.errors import FileError
+
+logger = logging.getLogger(__name__)
 
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 # In order of preference. Workbooks are found only to be refused by name.
@@ -42,11 +45,15 @@ class Row:
         if isinstance(value, list | dict):
             raise self.fault(f"{column!r} must be text, not a {type(value).__name__}")
         if _FORMULA_ERROR.fullmatch(str(value).strip()):
-            raise self.fault(
+            self.doubt(
                 f"{column!r} is {value.strip()}, as a spreadsheet took it for a formula; "
-                "import the original's columns as text, and save it again"
+                "if the original differs, import its columns as text and save it again"
             )
         return str(value)
+
+    def doubt(self, reason: str) -> None:
+        """For flaws that a publisher's own file may have, which must still run."""
+        logger.warning("%s: %s", self.where, reason)
 
     def fault(self, reason: str) -> FileError:
         return FileError(f"{self.where}: {reason}")
@@ -115,6 +122,11 @@ def _csv_rows(path: Path, text: str, columns: Sequence[str], headless: bool) -> 
                 f"{where}: {len(cells)} cells, but {len(names)} columns; "
                 f"a cell with {delimiter!r} in it needs quotes"
             )
+        if not header_line and len(cells) < len(names):
+            raise FileError(
+                f"{where}: {len(cells)} of the {len(names)} cells {', '.join(columns)}; "
+                "if it is a title, delete it"
+            )
         yield Row(where, dict(zip(names, cells, strict=False)))
 
 
@@ -146,7 +158,12 @@ def _find_columns(
 
 def _lines(path: Path, text: str, delimiter: str, *, strict: bool) -> Iterator[_Line]:
     """Each row that is not empty, less the empty cells at its end, and the line it starts on."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=strict)
+    # An option may really begin with a space, but not a column's name or an answer's letter.
+    first = next((line for line in io.StringIO(text) if delimiter in line), "")
+    padded = first.rpartition(delimiter)[2].startswith(" ") and first.count('"') % 2 == 0
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=padded, strict=strict
+    )
     number = 1
     try:
         for cells in reader:
