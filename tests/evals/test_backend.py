@@ -1,10 +1,9 @@
 import pytest
-import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
 
-from tests.support.engines import load_reference, reference_logits
 from tests.support.tiny_tokenizers import BOS, EOS
+from tokenmill import SamplingParams
 from tokenmill.engine.core import Engine
 from tokenmill.errors import RequestError
 from tokenmill.evals import likelihood
@@ -26,41 +25,34 @@ def backend(model):
         yield made
 
 
-@pytest.fixture(scope="module")
-def logprobs(model):
-    """transformers', after each token."""
-    reference = load_reference(model)
-    return lambda tokens: reference_logits(reference, list(tokens)).log_softmax(-1)
-
-
 def requests(*arguments):
     return [Instance("", {}, each, index) for index, each in enumerate(arguments)]
 
 
-def total(logprobs, context, continuation):
-    rows = logprobs([*context, *continuation])[len(context) - 1 : -1]
-    return rows.gather(1, torch.tensor(continuation)[:, None]).sum().item()
+def total(backend, context, continuation):
+    """By a plain request for the whole sequence. `test_against_hf` has an outside reference."""
+    (result,) = backend.llm.generate([*context, *continuation], SamplingParams(prompt_logprobs=0))
+    rows = result.prompt_logprobs[-len(continuation) :]
+    return sum(row[token].logprob for row, token in zip(rows, continuation, strict=True))
 
 
-def greedy(logprobs, context, count):
-    tokens = list(context)
-    for _ in range(count):
-        tokens.append(logprobs(tokens)[-1].argmax().item())
-    return tokens[len(context) :]
+def greedy(backend, context, count, **params):
+    params = SamplingParams(temperature=0, max_tokens=count, **params)
+    return backend.llm.generate(list(context), params)[0].outputs[0]
 
 
-def test_likely_unlikely_and_long_continuations_get_transformers_scores(
-    backend, logprobs, monkeypatch
-):
+def test_likely_unlikely_and_long_continuations_score_as_they_do_alone(backend, monkeypatch):
     monkeypatch.setattr(likelihood, "_OPEN_TOKENS", 9)
     context = (BOS, 270, 281, 265)
-    order = logprobs(context)[-1].argsort(descending=True).tolist()
-    best = tuple(greedy(logprobs, context, 3))
-    endings = [(order[200],), best, (order[0],), (*best[:2], 9), (order[3],), best]
+    answer = greedy(backend, context, 3, logprobs=20)
+    best, likeliest = tuple(answer.token_ids), answer.logprobs[0]
+    fourth = next(token for token in likeliest if likeliest[token].rank == 4)
+    unlikely = next(token for token in range(9, 99) if token not in likeliest)
+    endings = [(unlikely,), best, best[:1], (*best[:2], 9), (fourth,), best]
 
     scores = score(backend.llm, [Pair(context, ending) for ending in [*endings, ()]])
 
-    expected = [total(logprobs, context, ending) for ending in endings]
+    expected = [total(backend, context, ending) for ending in endings]
     assert [each.logprob for each in scores] == pytest.approx([*expected, 0], abs=1e-3)
     assert [each.is_greedy for each in scores] == [False, True, True, False, False, True, True]
 
@@ -73,34 +65,34 @@ def test_requests_share_steps(backend, monkeypatch):
     assert len(steps) < 30
 
 
-def test_long_context_loses_its_beginning_and_an_empty_one_is_bos(backend, logprobs, caplog):
+def test_long_context_loses_its_beginning_and_an_empty_one_is_bos(backend, caplog):
     long = "the cat sat on the mat " * 5 + "hello"
     ending = backend.tok_encode("hello world", add_special_tokens=False)
 
     scores = backend.loglikelihood(requests((long, " hello world"), ("", "hello world")))
 
     kept = backend.tok_encode(long)[-(CONTEXT_SIZE - 1 - len(ending)) :]
-    expected = [total(logprobs, kept, ending), total(logprobs, [BOS], ending)]
+    expected = [total(backend, kept, ending), total(backend, [BOS], ending)]
     assert [each.logprob for each in scores] == pytest.approx(expected, abs=1e-3)
     assert "1 of 2 prompts lost their beginning" in caplog.text
     with pytest.raises(RequestError, match="an answer of 31 tokens cannot be scored"):
         backend.loglikelihood(requests(("cat", " " + long)))
 
 
-def test_rolling_scores_each_token_once_in_full_windows(backend, logprobs):
+def test_rolling_scores_each_token_once_in_full_windows(backend):
     long, short = "the cat sat on the mat " * 5 + "hello", "hello world"
     tokens, window = backend.tok_encode(long), CONTEXT_SIZE - 2
-    first = total(logprobs, [BOS], tokens[:window])
-    rest = total(logprobs, tokens[-window - 1 : window], tokens[window:])
+    first = total(backend, [BOS], tokens[:window])
+    rest = total(backend, tokens[-window - 1 : window], tokens[window:])
 
     scores = backend.loglikelihood_rolling(requests((long,), (short,)))
 
-    expected = [first + rest, total(logprobs, [BOS], backend.tok_encode(short))]
+    expected = [first + rest, total(backend, [BOS], backend.tok_encode(short))]
     assert scores == pytest.approx(expected, abs=1e-3)
 
 
-def test_each_request_generates_to_its_own_stop_or_limit(backend, logprobs, caplog):
-    tokens = greedy(logprobs, backend.tok_encode("the cat"), CONTEXT_SIZE - 3)
+def test_each_request_generates_to_its_own_stop_or_limit(backend, caplog):
+    tokens = greedy(backend, backend.tok_encode("the cat"), CONTEXT_SIZE - 3).token_ids
     text = backend.tokenizer.decode(tokens[:8], skip_special_tokens=True)
     stop = text[len(text) // 2 :][:2]
 

@@ -112,6 +112,12 @@ def test_gpqa_shuffles_by_the_seed_and_finds_the_letter(evaluate, copies, monkey
     assert len(set(letters)) > 2 and letters != [each["letter"] for each in reseeded]
 
 
+def test_a_task_that_shuffles_local_data_asks_and_marks_in_one_order(copies):
+    name = "gpqa_diamond_n_shot"
+    task = load_task(name, TaskOptions(dataset_path=copies / "gpqa"))["tasks"][name]
+    assert list(task.eval_docs) == list(task.eval_docs) == task.sampler.df
+
+
 def write_task(tmp_path, **keys):
     texts = write_jsonl(tmp_path / "texts.jsonl", [{"text": "the cat"}, {"text": "hello world"}])
     config = {

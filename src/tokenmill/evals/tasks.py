@@ -1,5 +1,6 @@
 """Loading a task and its data, and applying the user's choices, all before a model is loaded."""
 
+import functools
 import logging
 import random
 from collections.abc import Mapping
@@ -58,6 +59,8 @@ def load_task(name: str, options: TaskOptions) -> dict[str, Any]:
     shots = _USUAL_SHOTS.get(name) if options.num_fewshot is None else options.num_fewshot
     for task in loaded["tasks"].values():
         _check_runnable(task, options)
+        if overrides:
+            _process_once(task, options.seed)
         _set_examples(task, shots, options.seed)
     generative = [task for task in loaded["tasks"].values() if task.OUTPUT_TYPE == "generate_until"]
     for task in generative:
@@ -86,6 +89,21 @@ def _read_locally(path: Path, entry: Entry, index: Index) -> dict[str, Any]:
 def _is_not_about_custom_data(record: logging.LogRecord) -> bool:
     """lm-eval advertises a flag of its own command for each task that has a reader."""
     return "--metadata" not in str(record.msg)
+
+
+def _process_once(task: Task, seed: int) -> None:
+    """lm-eval prepares the questions again to mark them, and some tasks shuffle options in that.
+
+    Only datasets' cache keeps the order the same, and data in memory has none.
+    """
+    if (process := task.config.process_docs) is None:
+        return
+    task.config.process_docs = functools.cache(process)
+    if task.fewshot_cfg.process_docs is process:
+        task.fewshot_cfg.process_docs = task.config.process_docs
+    random.seed(seed)
+    if hasattr(task, "sampler"):  # a question is kept out of its own examples by equality
+        task.sampler.replace_df(list(task.fewshot_docs()))
 
 
 def _drop_empty_groups(group: Group) -> None:
