@@ -1,8 +1,9 @@
 """The Python interface."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.config.settings import resolve_settings
@@ -10,10 +11,13 @@ from tokenmill.engine.batch import run_batch
 from tokenmill.engine.handle import RequestHandle
 from tokenmill.engine.prompts import Prompt, as_prompt_list
 from tokenmill.engine.visuals.attachments import frames_of
-from tokenmill.errors import ModelError, RequestError
+from tokenmill.errors import ModelError, RequestError, SettingsError
 from tokenmill.outputs import RequestOutput
 from tokenmill.runner.timing import PhaseTimer
 from tokenmill.text.chat import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Conversation = Sequence[Message]
 
@@ -21,22 +25,30 @@ Conversation = Sequence[Message]
 class LLM:
     """A loaded model. Its methods may be called from several threads, whose requests share steps.
 
-    `model` is a folder or the name of a Hugging Face repository. `settings` take vLLM's
-    spellings or TensorRT-LLM's.
+    `model` is a folder, the name of a Hugging Face repository, or a transformers model, which
+    ModelOpt may have quantized. `settings` take vLLM's spellings or TensorRT-LLM's.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+    def __init__(self, model: "str | os.PathLike[str] | PreTrainedModel", **settings: Any) -> None:
         timer = PhaseTimer()
-        if not isinstance(model, str | os.PathLike):
-            raise ModelError(f"model must be a name or a path, not {type(model).__name__}")
-        resolved = resolve_settings(settings)
-        if resolved.tensor_parallel_size > 1:
-            from tokenmill.engine.process.client import start
-        else:  # torch takes seconds to import, so the settings are checked first
+        source, resolved = _as_source(model), resolve_settings(settings)
+        if resolved.tensor_parallel_size == 1:
+            # torch takes seconds to import, so the settings are checked first.
             from tokenmill.engine.startup import start
 
-        timer.mark("imports")
-        self._frontend = start(os.fspath(model), resolved, timer)
+            timer.mark("imports")
+            self._frontend = start(source, resolved, timer)
+        elif isinstance(source, str):
+            from tokenmill.engine.process.client import start as start_ranks
+
+            timer.mark("imports")
+            self._frontend = start_ranks(source, resolved, timer)
+        else:
+            raise SettingsError(
+                "tensor_parallel_size must be 1 for a model in memory, as each rank is a process "
+                "of its own: save the model, with ModelOpt's state if it has one, and pass the "
+                "folder"
+            )
 
     def generate(
         self,
@@ -116,6 +128,17 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+
+def _as_source(model: Any) -> "str | PreTrainedModel":
+    if isinstance(model, str | os.PathLike):
+        return os.fspath(model)
+    modeling = sys.modules.get("transformers.modeling_utils")  # whoever has a model has imported it
+    if modeling is None or not isinstance(model, modeling.PreTrainedModel):
+        raise ModelError(
+            f"model must be a name or a path, or a transformers model, not {type(model).__name__}"
+        )
+    return cast("PreTrainedModel", model)
 
 
 def _one_each(params: Any, count: int) -> Sequence[SamplingParams | None]:

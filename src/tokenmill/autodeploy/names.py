@@ -1,7 +1,6 @@
 """A checkpoint's tensors under the names of the transformers model's modules."""
 
 from collections.abc import Set as AbstractSet
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,25 +12,31 @@ from transformers.pytorch_utils import Conv1D
 from tokenmill.autodeploy.skeleton import name_of
 from tokenmill.checkpoint.tensors import TensorFiles
 
-_EMBEDDING, _OUTPUT = "model.embed_tokens", "lm_head"  # as `load_vocabulary` looks for them
+EMBEDDING, OUTPUT = "model.embed_tokens", "lm_head"  # as `load_vocabulary` looks for them
 
 
 class RenamedFiles(TensorFiles):
     """Conv1D's weights, which have their inputs first, appear as a linear layer's."""
 
-    def __init__(self, folder: Path, model: Any) -> None:
-        self.folder, self._inner = folder, TensorFiles(folder)
+    def __init__(self, files: TensorFiles, model: Any) -> None:
+        self.folder, self._inner = files.folder, files
         ends = {
-            name_of(model, model.get_input_embeddings()): _EMBEDDING,
-            name_of(model, model.get_output_embeddings()): _OUTPUT,
+            name_of(model, model.get_input_embeddings()): EMBEDDING,
+            name_of(model, model.get_output_embeddings()): OUTPUT,
         }
         self._stored = {}
-        for stored, name in _rename(self._inner.names, model).items():
+        for stored, name in module_names(self._inner.names, model).items():
             module, _, role = name.rpartition(".")
             is_end = module in ends and role != "bias"
             self._stored[f"{ends[module]}.{role}" if is_end else name] = stored
-        modules = model.named_modules()
-        self._turned = {f"{name}.weight" for name, each in modules if isinstance(each, Conv1D)}
+        modules = {f"{n}.weight": m for n, m in model.named_modules() if isinstance(m, Conv1D)}
+        # ModelOpt turns every one of them itself, which shows in those that are not square.
+        are_linear = any(
+            files.shape(self._stored[name])[:1] == (each.nf,) != (each.nx,)
+            for name, each in modules.items()
+            if name in self._stored
+        )
+        self._turned = set() if are_linear else set(modules)
 
     def close(self) -> None:
         self._inner.close()
@@ -57,7 +62,7 @@ class RenamedFiles(TensorFiles):
         return self._stored[name]
 
 
-def _rename(stored: AbstractSet[str], model: Any) -> dict[str, str]:
+def module_names(stored: AbstractSet[str], model: Any) -> dict[str, str]:
     """Experts stay as they are stored: our layer reads each layout, a slice at a time."""
     steps = get_model_conversion_mapping(model)
     renamings = [step for step in steps if isinstance(step, WeightRenaming)]

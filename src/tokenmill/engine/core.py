@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
-from tokenmill.autodeploy.choice import choose_factory
+from tokenmill.autodeploy.choice import choose_factory, settle_model_impl
 from tokenmill.config.settings import Settings
 from tokenmill.engine.guide_maker import GuideMaker
 from tokenmill.engine.info import EngineInfo
@@ -37,6 +38,9 @@ from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import SequenceSpec
 from tokenmill.text.grammar import Grammars
 
+if TYPE_CHECKING:  # takes seconds to import
+    from transformers import PreTrainedModel
+
 logger = logging.getLogger(__name__)
 
 GRAMMAR_WAIT_S = 0.003  # with nothing else to do; short, since new requests wait as long
@@ -51,7 +55,7 @@ class Engine:
 
     def __init__(
         self,
-        folder: Path,
+        source: "Path | PreTrainedModel",
         config: PreTrainedConfig,
         settings: Settings,
         *,
@@ -64,10 +68,12 @@ class Engine:
         assert ranks.count == settings.tensor_parallel_size
         self._is_alone, timer = ranks is ALONE, timer or PhaseTimer()
         self._device = device = check_machine(settings)
-        factory = choose_factory(folder, config, settings)
+        settings = settle_model_impl(source, config, settings)
+        factory = choose_factory(source, config, settings)
         drafts = DraftPlan(config, settings) if settings.speculation else None
         dtype = choose_dtype(settings.dtype, config.dtype, device)
-        recipe, all_ids = load_recipe(folder, config, settings), config.get_text_config().vocab_size
+        recipe = load_recipe(source, config, settings) if isinstance(source, Path) else None
+        all_ids = config.get_text_config().vocab_size
         vocab_size = min(vocab_size or all_ids, all_ids)
         try:
             with self._on_device():

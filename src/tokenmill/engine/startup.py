@@ -5,8 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tokenmill.autodeploy.choice import choose_factory, uses_autodeploy
+from tokenmill.autodeploy.choice import (
+    choose_factory,
+    settle_model_impl,
+    uses_autodeploy,
+    without_origin,
+)
 from tokenmill.checkpoint.config import load_config
 from tokenmill.checkpoint.generation import GenerationConfig, load_generation_config
 from tokenmill.checkpoint.hub import locate
@@ -23,36 +29,55 @@ from tokenmill.runner.drafting.plan import DraftPlan
 from tokenmill.runner.timing import PhaseTimer
 from tokenmill.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:  # takes seconds to import
+    from transformers import PreTrainedModel
+
 logger = logging.getLogger(__name__)
 
 
 class Startup:
     """Making one runs the cheap checks; `load_engine` does the rest."""
 
-    def __init__(self, model: str, settings: Settings, timer: PhaseTimer) -> None:
-        self.model, self._settings, self.timer = model, settings, timer
+    model: str  # these two, unless the model is in memory
+    folder: Path
+
+    def __init__(
+        self, model: "str | PreTrainedModel", settings: Settings, timer: PhaseTimer
+    ) -> None:
+        self.timer = timer
         self.device = check_machine(settings)
         timer.mark("machine check")
 
-        self.folder = folder = locate(model, revision=settings.revision, weights=False)
-        self.config = config = load_config(
-            folder, overrides=settings.hf_overrides, trust_remote_code=settings.trust_remote_code
-        )
+        source: Path | PreTrainedModel
+        if isinstance(model, str):
+            self.model = model
+            self.folder = source = locate(model, revision=settings.revision, weights=False)
+            trust = settings.trust_remote_code
+            config = load_config(source, overrides=settings.hf_overrides, trust_remote_code=trust)
+            generation = load_generation_config(source, config)
+        else:
+            from tokenmill.autodeploy import held
+
+            source, config = model, held.config_of(model, settings)
+            generation = held.generation_config_of(model, config)
+        self._source, self.config = source, config
+        self._settings = settings = settle_model_impl(source, config, settings)
         self.drafts = self._check_model(settings)
-        generation = load_generation_config(folder, config)
         sampling_defaults = _sampling_defaults(generation, settings)
-        recipe = load_recipe(folder, config, settings)
+        recipe = load_recipe(source, config, settings) if isinstance(source, Path) else None
         timer.mark("config")
         if uses_autodeploy(config, settings):
             from tokenmill.engine.trial import ensure_tried  # takes seconds to import
 
-            ensure_tried(config, settings.trust_remote_code)
+            ensure_tried(without_origin(config), settings.trust_remote_code)
             timer.mark("trial")
 
-        self.tokenizer = None
+        self.tokenizer = folder = None
         if not settings.skip_tokenizer_init:
             if settings.tokenizer not in (None, model):
                 folder = locate(str(settings.tokenizer), revision=None, weights=False)
+            else:
+                folder = source if isinstance(source, Path) else held.tokenizer_folder_of(source)
             self.tokenizer = Tokenizer(folder, trust_remote_code=settings.trust_remote_code)
         self.vocab_size = self.tokenizer.size if self.tokenizer else None  # for the engine
         vocab_size = config.get_text_config().vocab_size
@@ -85,7 +110,7 @@ class Startup:
 
     def load_engine(self) -> Engine:
         return Engine(
-            self.download(),
+            self.download() if isinstance(self._source, Path) else self._source,
             self.config,
             self._settings,
             vocab_size=self.vocab_size,
@@ -102,11 +127,11 @@ class Startup:
     def _check_model(self, settings: Settings) -> DraftPlan | None:
         # The engine's own factory will say the same.
         with _muted("tokenmill.quant"), _muted("tokenmill.models"), _muted("tokenmill.balance"):
-            choose_factory(self.folder, self.config, settings)
+            choose_factory(self._source, self.config, settings)
             return DraftPlan(self.config, settings) if settings.speculation else None
 
 
-def start(model: str, settings: Settings, timer: PhaseTimer) -> Frontend:
+def start(model: "str | PreTrainedModel", settings: Settings, timer: PhaseTimer) -> Frontend:
     """An engine in a thread of this process."""
     startup = Startup(model, settings, timer)
     engine, traits, tokenizer = startup.load_engine(), startup.traits, startup.tokenizer

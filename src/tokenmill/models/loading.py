@@ -1,11 +1,13 @@
 """What the engine needs from a way of building models, and what all such ways share."""
 
 import logging
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from tqdm import tqdm
@@ -16,25 +18,45 @@ from tokenmill.balance.seating import NO_SEATINGS, Seating, Slots
 from tokenmill.checkpoint.reader import CheckpointReader, WeightReader
 from tokenmill.checkpoint.tensors import TensorFiles
 from tokenmill.config.settings import Settings
+from tokenmill.errors import ModelError
 from tokenmill.layers.weights import Weights
 from tokenmill.models.base import CausalLM
 from tokenmill.models.formats import log_layers
 from tokenmill.parallel.ranks import ALONE, Ranks
-from tokenmill.quant.readers import embedded_quantization, read_quantization
+from tokenmill.quant.readers import OWN_FILES, embedded_quantization, read_quantization
 
 logger = logging.getLogger(__name__)
 
 _BITS: dict[str | None, float] = {"fp8": 8, "nvfp4": 4.5, "int4": 4}  # for each weight
+MODELOPT_STATE = "modelopt_state.pth"
 
 
 class ModelFactory(ABC):
-    """Making one runs the checks that need no weights."""
+    """Making one runs the checks that need no weights.
+
+    `graph` describes the model's own quantizers as a config would, and then no config is read.
+    """
 
     longest_context: int
+    quantization_source: Literal["none", "config", "graph"]  # quantizing on load is not one
 
-    def __init__(self, folder: Path, whole: PreTrainedConfig, settings: Settings) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        whole: PreTrainedConfig,
+        settings: Settings,
+        graph: Mapping[str, Any] | None = None,
+    ) -> None:
         self._folder, self._whole, self._settings = folder, whole, settings
-        self.quantization = read_quantization(folder, embedded_quantization(whole), settings)
+        if graph is not None:
+            self.quantization = read_quantization(Path(os.devnull), graph, settings)
+        elif has_saved_quantizers(folder, whole):
+            raise ModelError(f"only AutoDeploy reads the quantizers in {folder / MODELOPT_STATE}")
+        else:
+            self.quantization = read_quantization(folder, embedded_quantization(whole), settings)
+        self.quantization_source = "none"
+        if self.quantization.rules or self.quantization.stored_kv_scales:
+            self.quantization_source = "config" if graph is None else "graph"
         self.placement: Mapping[int, Slots] = {}  # by layer, if experts are kept whole
 
     @abstractmethod
@@ -52,6 +74,8 @@ class ModelFactory(ABC):
     ) -> CausalLM:
         place = partial(Weights, quantization=self.quantization, ranks=ranks, seatings=seatings)
         model = self._load(device, dtype, place, sees)
+        if self.quantization_source != "none":
+            logger.info("quantization source: %s", self.quantization_source)
         if self.quantization.rules or self.quantization.on_load:
             log_layers(model)
         if self.quantization.stored_kv_scales and any(
@@ -86,6 +110,12 @@ class ModelFactory(ABC):
         return min(_BITS.get(each, 8 * dtype.itemsize) for each in formats)
 
 
+def has_saved_quantizers(folder: Path, whole: PreTrainedConfig) -> bool:
+    """A state that is left beside an exported checkpoint says nothing of its packed weights."""
+    has_config = embedded_quantization(whole) or any((folder / n).is_file() for n in OWN_FILES)
+    return not has_config and (folder / MODELOPT_STATE).exists()
+
+
 @contextmanager
 def reading(
     files: TensorFiles, device: torch.device, dtype: torch.dtype
@@ -93,4 +123,10 @@ def reading(
     """With a progress bar, on a terminal only. It closes the files."""
     bar = partial(tqdm, desc="Loading weights", unit="B", unit_scale=True, leave=False)
     with files, bar(total=files.total_bytes, disable=None) as progress:
+        if ranges := [name for name in files.names if name.endswith("_quantizer._amax")]:
+            raise ModelError(
+                f"the checkpoint in {files.folder} has the ranges of ModelOpt's quantizers, such "
+                f"as {min(ranges)}. They need float weights, and the {MODELOPT_STATE} that "
+                "save_pretrained writes after ModelOpt's enable_huggingface_checkpointing()"
+            )
         yield CheckpointReader(files, device, dtype, progress.update)
