@@ -39,10 +39,9 @@ def defined_kernels():
     }
 
 
-# Every card gets every kernel. Its other formats are for sm_89, which has the least shared memory,
-# and for sm_90, whose machine code is searched.
-QUICK = {80: "one", 89: "usual", 90: "usual", 100: "one"}
-SLOW = [(80, "usual"), (100, "usual"), *((capability, "variants") for capability in CARDS)]
+# Every card gets every kernel. Its other formats are for sm_90, whose machine code is searched.
+QUICK = {80: "one", 89: "one", 90: "usual", 100: "one"}
+SLOW = [(each, "usual") for each in (80, 89, 100)] + [(each, "variants") for each in CARDS]
 
 
 def compile_all(extents):

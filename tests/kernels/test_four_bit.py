@@ -50,6 +50,7 @@ def test_every_code_under_every_finite_scale(global_scale, kernel_device, kernel
     "tokens, outputs, inputs",
     [(1, 32, 3072), (11, 83, 336), (3, 5, 16), (37, 83, 720), (600, 21, 48)],
 )
+@pytest.mark.slow
 def test_awkward_sizes(tokens, outputs, inputs, kind, kernel_device, kernel_dtype):
     arguments, want = operands(kind, tokens, outputs, inputs, kernel_dtype, kernel_device)
     assert relative_error(four_bit_linear(*arguments), want) < ROUNDING[kernel_dtype]

@@ -170,6 +170,7 @@ def compile_fp4(*arguments):
 
 
 @each_blackwell
+@pytest.mark.slow
 def test_compiles_to_block_scaled_fp4_instructions(capability, shared_memory, instructions):
     compiled = compile_fp4(capability, shared_memory)
 

@@ -35,6 +35,7 @@ def by_the_reference(weight, x, bias):
     return fp4_linear_reference(x, *tensors, bias)
 
 
+@pytest.mark.slow
 def test_sound_kernels_pass_their_trial(blackwell, kernel_dtype, caplog, monkeypatch):
     monkeypatch.setattr(nvfp4_native, "_DECODED_ROWS", 64)
     weight = calibrated(160, 320, blackwell).shard(slice(16, 160), slice(32, 304))

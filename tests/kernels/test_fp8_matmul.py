@@ -110,6 +110,7 @@ def test_cuda_cores_on_ada(tokens, inputs, block, input_format, kernel_device, k
 
 @pytest.mark.parametrize("output", OUTPUT_FORMATS)
 @pytest.mark.parametrize("capability, tokens", [(89, 2), (90, 7), (90, 129)])
+@pytest.mark.slow
 def test_swiglu_where_gate_and_up_share_a_block(capability, tokens, output, kernel_device):
     arguments = operands(BLOCKS, PER_GROUP, tokens, 2 * 144, 272, torch.float16, kernel_device)
     wanted = wanted_input(output, kernel_device)

@@ -123,6 +123,7 @@ def test_a_dropped_llm_frees_its_engine_without_the_garbage_collector(folder):
     assert handle.result().finished
 
 
+@pytest.mark.slow
 def test_a_program_can_exit_with_requests_running(folder):
     done = run_python(
         "from tokenmill import LLM, SamplingParams\n"

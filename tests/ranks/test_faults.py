@@ -95,6 +95,7 @@ def test_a_ranks_fault_ends_the_server_and_is_named(folder, count, rank, fault, 
 
 @on_linux
 @pytest.mark.parametrize("stage, frozen", [("loading", 1), slow("busy", 0), slow("busy", 1)])
+@pytest.mark.slow
 def test_no_rank_outlives_a_killed_server_even_if_frozen(folder, stage, frozen):
     """F5"""
     with started(folder, 2, rigged=False) as (server, ranks), ExitStack() as stack:

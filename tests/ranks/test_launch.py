@@ -95,6 +95,7 @@ def check_same(results, expected):
         )
 
 
+@pytest.mark.slow
 def test_a_script_with_no_guard_matches_one_rank_and_hears_of_a_fault(folder):
     (folder.parent / "script.py").write_text(SCRIPT)
     command = [sys.executable, "script.py", json.dumps(TOKEN_PROMPTS)]

@@ -144,6 +144,7 @@ VALUES = st.recursive(TRICKY, lambda inner: st.lists(inner) | st.dictionaries(TR
 
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(VALUES, st.integers(1, 9))
+@pytest.mark.slow
 def test_depth_is_measured_exactly_wherever_the_slices_fall(value, slice_bytes):
     body = json.dumps([value]).encode()
     with pytest.MonkeyPatch.context() as patch:

@@ -126,6 +126,7 @@ def test_a_fault_that_shows_only_with_the_tokenizer_is_one_line(model_folder, sm
     assert "hermes" in fails_with(model_folder, *small, "--tool-call-parser", "homer")
 
 
+@pytest.mark.slow
 def test_faults_at_start_up_are_one_line(model_folder, tmp_path):
     assert "is not a folder" in fails_with(tmp_path / "absent")
     assert "cannot read" in fails_with(model_folder, "--chat-template", tmp_path / "absent")
@@ -135,6 +136,7 @@ def test_faults_at_start_up_are_one_line(model_folder, tmp_path):
     assert "api_key is empty" in fails_with(model_folder, "--config", tmp_path / "server.yaml")
 
 
+@pytest.mark.slow
 def test_the_in_process_engine_imports_nothing_of_the_server(model_folder):
     program = f"""
 import contextlib, sys, tokenmill.bench.benchmark, tokenmill.cli.main

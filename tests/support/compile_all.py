@@ -191,7 +191,8 @@ def compile_for(capability, extent="usual"):
         for engine in VARIANTS if variants else EACH_KERNEL:
             engine.warm_up()
         launch_tower_kernels(variants)
-        launch_scored_attention(variants)
+        if variants or capability == "90":
+            launch_scored_attention(variants)
         launch_experts(variants)
         launch_four_bit_experts(variants)
         launch_latent_variants() if variants else launch_latent_kernels()
