@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from tokenmill.autodeploy.choice import uses_autodeploy
+from tokenmill.autodeploy.choice import settle_model_impl, uses_autodeploy
 from tokenmill.checkpoint.config import load_config
 from tokenmill.checkpoint.hub import locate
 from tokenmill.config.settings import Settings
@@ -62,7 +62,8 @@ def verify_model(
     material = _material(folder, config, settings, corpus, length)
 
     # A snapshot's folder is named after its commit, which holds if the branch moves.
-    info, sequences = serve(model, {**options, "revision": folder.name}, material, length)
+    pinned = {**options, "revision": folder.name or None}
+    info, sequences = serve(model, pinned, material, length)
 
     quantization = read_quantization(folder, embedded_quantization(config), settings)
     numbers = Numbers.of(info, quantization)
@@ -76,7 +77,7 @@ def verify_model(
     return Verification(
         model=model,
         config=config,
-        is_native=not uses_autodeploy(config, settings),
+        is_native=not uses_autodeploy(config, settle_model_impl(folder, config, settings)),
         info=info,
         numbers=numbers,
         is_decoded=bool(quantization.rules),

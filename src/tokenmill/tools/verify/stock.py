@@ -1,5 +1,6 @@
 """Running transformers' model, with one layer at a time on the device and in the wanted dtype."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -33,7 +34,8 @@ class Stock:
         """[tokens, vocabulary], from one pass over the whole sequence."""
         options: dict[str, Any] = {"use_cache": False}
         if numbers.cache:
-            options = {"use_cache": True, "past_key_values": Fp8Cache()}
+            is_renamed = "cache" in inspect.signature(self._model.forward).parameters
+            options = {"use_cache": True, "cache" if is_renamed else "past_key_values": Fp8Cache()}
         with blaming_transformers("run"), torch.no_grad(), ExitStack() as stack:
             stack.enter_context(self._placing(self._rest, numbers.dtype))
             matrices = stack.enter_context(self._streaming(numbers.dtype))
