@@ -114,6 +114,7 @@ def test_rounding_passes_and_a_fault_under_it_fails(llama, settings, monkeypatch
     assert not verify(llama, **settings).matches
 
 
+@pytest.mark.slow
 def test_a_near_tie_between_experts_may_go_either_way(tmp_path, monkeypatch):
     folder = write_tiny_model(tmp_path, "mixtral", num_hidden_layers=1)
     [(name, router)] = [each for each in tensors_of(folder).items() if ".gate." in each[0]]
