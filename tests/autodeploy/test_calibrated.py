@@ -307,12 +307,12 @@ def test_an_expert_without_a_range_takes_its_weights_own(tmp_path):
     [
         ("INT8_DEFAULT", [], "num_bits=8"),
         ("FP8_2D_BLOCKWISE_WEIGHT_ONLY", [], "-2: 128"),
-        ("FP8_DEFAULT", [{"quantizer_name": "*router.*_quantizer", "cfg": FP8}], "router"),
+        ("FP8_DEFAULT", [{"quantizer_name": "*expert_gate.weight*", "cfg": FP8}], "expert_gate"),
         ("FP8_DEFAULT", [{"quantizer_name": "*o_proj.output_quantizer", "cfg": FP8}], "output_q"),
     ],
 )
 def test_real_set_ups_that_are_refused(tmp_path, recipe, entries, cause):
-    model = load_reference(write_architecture(tmp_path, "phimoe" if entries else "llama"))
+    model = load_reference(write_architecture(tmp_path, "qwen2_moe" if entries else "llama"))
     with pytest.raises(ModelError, match=f"the quantizer .*{cause}"):
         LLM(quantize(model, recipe, *entries), **BARE)
 

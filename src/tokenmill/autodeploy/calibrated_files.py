@@ -41,12 +41,12 @@ class CalibratedFiles(TensorFiles):
         self.folder, self._floats, self._device = floats.folder, floats, device
         self._states, self._matrices = calibration.states, calibration.matrices
         self._entries = {n: self._stored(n) for n in floats.names if not _OF_QUANTIZER.search(n)}
-        for name, module in calibration.experts.items():
-            self._split_experts(name, module)
+        for name, experts in calibration.experts.items():
+            self._split_experts(name, experts)
         if OUTPUT in self._matrices and f"{OUTPUT}.weight" not in self._entries:  # tied
             self._entries[f"{OUTPUT}.weight"] = self._stored(f"{EMBEDDING}.weight")
         self._plain = {module: self._take_weight(module) for module in self._matrices}
-        self._covered = defaultdict(list)
+        self._covered: dict[str, list[str]] = defaultdict(list)
         for module, matrix in self._matrices.items():
             self._covered[matrix.weight_quantizer].append(module)
             self._add_quantized(module)

@@ -73,7 +73,8 @@ class HeldTensors(TensorFiles):
     """They stay on whichever device the model has them."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.folder, self._tensors = Path("memory"), dict(model.state_dict())
+        self.folder = Path("memory")  # as errors name it
+        self._tensors: dict[str, Tensor] = dict(model.state_dict())
         for name, tensor in self._tensors.items():
             if type(tensor) is not Tensor or tensor.is_meta:
                 raise ModelError(

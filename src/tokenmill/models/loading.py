@@ -123,10 +123,15 @@ def reading(
     """With a progress bar, on a terminal only. It closes the files."""
     bar = partial(tqdm, desc="Loading weights", unit="B", unit_scale=True, leave=False)
     with files, bar(total=files.total_bytes, disable=None) as progress:
-        if ranges := [name for name in files.names if name.endswith("_quantizer._amax")]:
-            raise ModelError(
-                f"the checkpoint in {files.folder} has the ranges of ModelOpt's quantizers, such "
-                f"as {min(ranges)}. They need float weights, and the {MODELOPT_STATE} that "
-                "save_pretrained writes after ModelOpt's enable_huggingface_checkpointing()"
-            )
+        _check_no_lone_ranges(files)
         yield CheckpointReader(files, device, dtype, progress.update)
+
+
+def _check_no_lone_ranges(files: TensorFiles) -> None:
+    ranges = [name for name in files.names if name.endswith("_quantizer._amax")]
+    if ranges and not any(name.endswith("weight_scale") for name in files.names):
+        raise ModelError(
+            f"the checkpoint in {files.folder} has the ranges of ModelOpt's quantizers, such as "
+            f"{min(ranges)}, but not the {MODELOPT_STATE} that describes them. save_pretrained "
+            "writes it after ModelOpt's enable_huggingface_checkpointing()"
+        )
