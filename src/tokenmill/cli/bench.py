@@ -1,7 +1,6 @@
 """`tokenmill bench`: measure the engine on random prompts or on a dataset."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +11,7 @@ from tokenmill.bench.text import format_report
 from tokenmill.bench.workload import CPU_REQUESTS, GPU_REQUESTS
 from tokenmill.cli import bench_flags as flags
 from tokenmill.cli.bench_serve import serve
-from tokenmill.cli.options import ModelArgument, with_settings
+from tokenmill.cli.options import ModelArgument, settings_files, with_settings
 from tokenmill.cli.terminal import show
 from tokenmill.cli.torchrun import take_place_among_ranks
 
@@ -76,7 +75,7 @@ def _add_command(
             seed=settings.get("seed") or 0,
         )
         if report_json:
-            inputs = flags.files_read(dataset, workload) + _settings_files(context)
+            inputs = flags.files_read(dataset, workload) + settings_files(context)
             check_destination(report_json, inputs)
 
         from tokenmill.bench.benchmark import run_benchmark  # imports torch
@@ -97,11 +96,6 @@ def _add_command(
                 save_report(report_json, report)
 
     app.command(name, help=help)(with_settings(command))
-
-
-def _settings_files(context: typer.Context) -> list[Path]:
-    named = [flag for flag in context.command.params if SETTINGS_FILE_FLAGS & set(flag.opts)]
-    return [Path(path) for flag in named for path in context.params[flag.name or ""] or ()]
 
 
 _add_command(

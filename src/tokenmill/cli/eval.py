@@ -8,8 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenmill.bench.saving import check_destinations, save_report
-from tokenmill.cli.bench import _settings_files
-from tokenmill.cli.options import ModelArgument, with_settings
+from tokenmill.cli.options import ModelArgument, settings_files, with_settings
 from tokenmill.cli.terminal import show, show_log_of
 from tokenmill.cli.torchrun import take_place_among_ranks
 from tokenmill.config.files import parse_json
@@ -97,7 +96,7 @@ def evaluate(
         raise SettingsError(f"{flag} needs --apply-chat-template")
     if dataset_path and not dataset_path.exists():
         raise FileError(f"cannot read {dataset_path}: no such file or folder")
-    inputs = [*map(Path, names), *_data_files(dataset_path), *_settings_files(context)]
+    inputs = [*map(Path, names), *_data_files(dataset_path), *settings_files(context)]
     check_destinations({"--report-json": report_json, "--output": output}, inputs)
 
     try:

@@ -193,3 +193,8 @@ def _expand(
     expanded.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return expanded
+
+
+def settings_files(context: typer.Context) -> list[Path]:
+    named = [flag for flag in context.command.params if SETTINGS_FILE_FLAGS & set(flag.opts)]
+    return [Path(path) for flag in named for path in context.params[flag.name or ""] or ()]

@@ -147,7 +147,7 @@ def value_of(values: Mapping[str, Any], path: str, kind: Kind, default: Any) -> 
     outer, _, name = path.rpartition(".")
     if outer and not isinstance(values := values.get(outer) or {}, Mapping):
         raise RequestError(f"{outer} must be a mapping with the key {name!r}")
-    return Option(kind, default, "", "", (), None).read(path, values.get(name), RequestError)
+    return Option(kind, default, "", "", ()).read(path, values.get(name), RequestError)
 
 
 def pixel_values(
