@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tokenmill.autodeploy.calibrated_files import CalibratedFiles
 from tokenmill.autodeploy.calibration import Calibration
-from tokenmill.autodeploy.held import HeldTensors, check_runs_as
+from tokenmill.autodeploy.held import ModelTensors, check_runs_as
 from tokenmill.autodeploy.mixtures import MixtureSite
 from tokenmill.autodeploy.model import DeployedModel
 from tokenmill.autodeploy.names import RenamedFiles
@@ -84,7 +84,7 @@ class AutoFactory(ModelFactory):
 
     def _open(self, stock: Any, device: torch.device) -> TensorFiles:
         source = self._source
-        stored = TensorFiles(source) if isinstance(source, Path) else HeldTensors(source)
+        stored = TensorFiles(source) if isinstance(source, Path) else ModelTensors(source)
         files = RenamedFiles(stored, stock)
         if self._calibration is None:
             return files

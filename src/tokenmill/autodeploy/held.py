@@ -2,18 +2,16 @@
 
 import json
 import tempfile
-from collections.abc import Set as AbstractSet
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tokenmill.checkpoint.generation import GenerationConfig, load_generation_config
 from tokenmill.checkpoint.hub import locate
-from tokenmill.checkpoint.tensors import TensorFiles
+from tokenmill.checkpoint.tensors import HeldTensors
 from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError, SettingsError
 from tokenmill.quant.readers import embedded_quantization
@@ -69,32 +67,14 @@ def _stock_class(model: PreTrainedModel) -> type:
     return unwrap(level=0) if unwrap else type(model)
 
 
-class HeldTensors(TensorFiles):
+class ModelTensors(HeldTensors):
     """They stay on whichever device the model has them."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.folder = Path("memory")  # as errors name it
-        self._tensors: dict[str, Tensor] = dict(model.state_dict())
+        super().__init__(Path("memory"), dict(model.state_dict()))
         for name, tensor in self._tensors.items():
             if type(tensor) is not Tensor or tensor.is_meta:
                 raise ModelError(
                     f"the model in memory does not hold {name} as a plain tensor: it is "
                     "offloaded, sharded or on the meta device"
                 )
-
-    def close(self) -> None:
-        self._tensors = {}
-
-    @property
-    def names(self) -> AbstractSet[str]:
-        return self._tensors.keys()
-
-    def dtype(self, name: str) -> torch.dtype:
-        return self.read(name).dtype
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self.read(name).shape)
-
-    def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
-        self._check_present(name)
-        return self._tensors[name][index]

@@ -17,7 +17,7 @@ from tokenmill.checkpoint.layout import NOT_WEIGHTS, SINGLE_FILE, indexed_shards
 from tokenmill.errors import ModelError
 
 # Configs, tokenizers, chat templates and the code that `trust_remote_code` may run.
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "modelopt_state.pth"]
 
 
 def locate(model: str, *, revision: str | None, weights: bool) -> Path:

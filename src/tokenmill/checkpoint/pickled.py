@@ -2,39 +2,20 @@
 
 import pickle
 import zipfile
-from collections.abc import Set as AbstractSet
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from tokenmill.checkpoint.tensors import TensorFiles, refuse_lfs_pointer
+from tokenmill.checkpoint.tensors import HeldTensors, refuse_lfs_pointer
 from tokenmill.errors import ModelError
 
 PICKLED_FILE = "pytorch_model.bin"
 
 
-class PickledTensors(TensorFiles):
+class PickledTensors(HeldTensors):
     def __init__(self, folder: Path) -> None:
-        self.folder = Path(folder)
-        self._tensors = _load(self.folder / PICKLED_FILE)
-
-    def close(self) -> None:
-        self._tensors = {}
-
-    @property
-    def names(self) -> AbstractSet[str]:
-        return self._tensors.keys()
-
-    def dtype(self, name: str) -> torch.dtype:
-        return self.read(name).dtype
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self.read(name).shape)
-
-    def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
-        self._check_present(name)
-        return self._tensors[name].detach()[index]
+        super().__init__(Path(folder), _load(Path(folder) / PICKLED_FILE))
 
 
 def _load(path: Path) -> dict[str, Tensor]:

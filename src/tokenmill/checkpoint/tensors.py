@@ -93,6 +93,30 @@ class TensorFiles:
             raise ModelError(f"the checkpoint in {self.folder} has no tensor {name}")
 
 
+class HeldTensors(TensorFiles):
+    """Tensors that are in memory already. `folder` is what errors call their place."""
+
+    def __init__(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+        self.folder, self._tensors = folder, tensors
+
+    def close(self) -> None:
+        self._tensors = {}
+
+    @property
+    def names(self) -> AbstractSet[str]:
+        return self._tensors.keys()
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self.read(name).dtype
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.read(name).shape)
+
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
+        self._check_present(name)
+        return self._tensors[name].detach()[index]
+
+
 def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:

@@ -15,8 +15,6 @@ from tokenmill.cli.options import ModelArgument, settings_files, with_settings
 from tokenmill.cli.terminal import show
 from tokenmill.cli.torchrun import take_place_among_ranks
 
-SETTINGS_FILE_FLAGS = {"--config", "--extra-llm-api-options"}
-
 app = typer.Typer(help="Measure speed, with trtllm-bench's figures.", no_args_is_help=True)
 
 

@@ -20,6 +20,8 @@ from tokenmill.config.spellings import SPELLINGS, NoEffect, Only, Opposite, Rule
 from tokenmill.config.yaml_file import read_yaml
 from tokenmill.errors import RequestError, SettingsError
 
+_SETTINGS_FILE_FLAGS = {"--config", "--extra-llm-api-options"}
+
 Command = Callable[..., None]
 Given = dict[str, list[Any]]  # for each flag on the command line, its values in order
 
@@ -196,5 +198,5 @@ def _expand(
 
 
 def settings_files(context: typer.Context) -> list[Path]:
-    named = [flag for flag in context.command.params if SETTINGS_FILE_FLAGS & set(flag.opts)]
+    named = [flag for flag in context.command.params if _SETTINGS_FILE_FLAGS & set(flag.opts)]
     return [Path(path) for flag in named for path in context.params[flag.name or ""] or ()]
