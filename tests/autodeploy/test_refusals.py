@@ -1,5 +1,6 @@
 """X1 and X2: what cannot be served exactly is refused, or runs unexported, with the reason."""
 
+import json
 import logging
 
 import pytest
@@ -33,6 +34,7 @@ def phi3(tmp_path_factory):
         ("mamba", "it convolves over tokens|it has layers of type"),
         ("bloom", "attention interface"),
         ("roberta", "differs from transformers in prefill, from position 0 on"),
+        ("marian", "its output layer has 58,101 rows, but its vocab_size is 256"),
     ],
 )
 def test_the_trial_refuses(model_type, reason):
@@ -46,6 +48,21 @@ def test_a_layer_that_mixes_tokens_is_found_at_full_size(monkeypatch):
     monkeypatch.setattr(Phi3MLP, "forward", lambda mlp, x: forward(mlp, x) + 0.01 * x.cumsum(1))
     with pytest.raises(ModelError, match="differs from transformers"):
         trial.run_trial(AutoConfig.for_model("phi3", **FEW))
+
+
+def test_the_trial_notices_a_better_token_that_was_left_out():
+    logits = torch.tensor([[0.0, 1.0, 2.0]])
+    scores = {(0, 0): ([0, 1], logits[0].log_softmax(dim=0)[:2].tolist())}
+    with pytest.raises(ModelError, match=r"off by up to 1$"):
+        trial._compare(scores, [logits])
+
+
+def test_a_config_with_two_language_models_is_refused(tmp_path):
+    parts = {"text_encoder": "t5", "audio_encoder": "encodec", "decoder": "musicgen_decoder"}
+    fields = {key: {"model_type": kind} for key, kind in parts.items()}
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"model_type": "musicgen"}))
+    with pytest.raises(ModelError, match="is not valid: Multiple valid text configs"):
+        LLM(tmp_path, skip_tokenizer_init=True, device="cpu")
 
 
 def test_a_trial_is_remembered_by_config_and_versions(phi3, monkeypatch, tmp_path):

@@ -254,6 +254,7 @@ def test_a_line_for_each_kind_of_layer(checkpoints, caplog):
     with caplog.at_level(logging.INFO, "tokenmill"):
         build_model(checkpoints / "ct-llama-nvfp4")
     lines = dict(each.split(": ", 1) for each in caplog.messages)
+    assert lines.pop("quantization source") == "config"
     assert lines.pop("lm_head") == "float32, not quantized"
     kinds = ["self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"]
     assert list(lines) == kinds

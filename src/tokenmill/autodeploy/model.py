@@ -54,6 +54,8 @@ class DeployedModel(CausalLM):
         rows, hidden = embedding.weight.shape
         if output.weight.shape != (rows, hidden):
             raise ModelError("its embedding and its output layer differ in shape")
+        if rows != (ids := stock.config.get_text_config().vocab_size):
+            raise ModelError(f"its output layer has {rows:,} rows, but its vocab_size is {ids:,}")
         is_tied = getattr(stock.config, "tie_word_embeddings", False)
         self.embed_tokens, head = load_vocabulary(weights, rows, hidden, tied=is_tied)
         self.lm_head = StockHead(head, output.bias, stock, decoder)

@@ -69,7 +69,9 @@ def config_from(
             fields["model_type"] = _OTHER_NAMES[model_type]
         _mend_switches(fields)
         config_class = _config_class(folder, fields, trust_remote_code)
-        return config_class.from_dict(fields, name_or_path=str(folder))
+        config = config_class.from_dict(fields, name_or_path=str(folder))
+        config.get_text_config()  # fails if there are several
+        return config
     except ModelError:
         raise
     except Exception as error:  # config classes validate with errors of any type

@@ -122,8 +122,9 @@ def _serve(engine: Engine) -> tuple[list[list[int]], Scores]:
 def _compare(scores: Scores, logits: list[Tensor]) -> float:
     errors = {}
     for (number, position), (ids, values) in scores.items():
-        want = logits[number][position].float().log_softmax(dim=0)[ids]
-        errors[number, position] = float((want - torch.tensor(values)).abs().max())
+        row = logits[number][position].float().log_softmax(dim=0)
+        want, got = torch.cat([row[ids], row.max()[None]]), torch.tensor([*values, max(values)])
+        errors[number, position] = float((want - got).abs().max())
     bound = TOLERANCE * min(float(torch.cat(logits).std()), 1)
     wrong = [place for place, error in errors.items() if not error <= bound]
     if not wrong:
