@@ -52,13 +52,16 @@ FILLERS = {
 }
 REASONS = {
     r"is not valid": "its default config is not valid",
+    r"query heads on": "its heads are larger than 256",
     r"has layers of type|convolves": "it has recurrent, convolving or sparse layers",
     r"attention interface": "it does not use transformers' attention interface",
     r"differs from": "the trial finds that it differs",
     r"the checkpoint": "its checkpoints have a layout that is not read",
     r"making a shrunken|cannot be checked": "no shrunken copy can be made for the trial",
+    r"building it failed": "transformers cannot build it from its default config",
     r"failed with": "its code does not run on embeddings and a flat batch",
 }
+OPENING = r"^AutoDeploy cannot serve this \S+: "
 TABLE = re.compile(r"(<!-- architectures -->\n).*(<!-- end -->)", re.DOTALL)
 
 
@@ -133,7 +136,7 @@ def outcome_of(model_type: str, folder: Path) -> str:
         with LLM(folder, **SETTINGS) as llm:
             return MATCHES if largest_error(llm, folder) <= TOLERANCE else WRONG
     except ModelError as error:
-        return f"Refused: {str(error).partition(f'{model_type}: ')[2] or error}"
+        return f"Refused: {re.sub(OPENING, '', str(error))}"
 
 
 def write_if_small(model_type: str, folder: Path) -> bool:

@@ -34,6 +34,7 @@ def phi3(tmp_path_factory):
         ("mamba", "it convolves over tokens|it has layers of type"),
         ("bloom", "attention interface"),
         ("roberta", "differs from transformers in prefill, from position 0 on"),
+        ("gemma3n_text", "it has embeddings for each layer"),
         ("marian", "its output layer has 58,101 rows, but its vocab_size is 256"),
     ],
 )

@@ -1,7 +1,9 @@
 import json
+import math
 
 import pytest
 import torch
+from transformers import LlamaConfig
 
 from tokenmill.checkpoint.config import load_config
 from tokenmill.checkpoint.generation import load_generation_config
@@ -53,6 +55,12 @@ def test_overriding_part_of_a_sub_config_keeps_the_rest(tmp_path):
     stored = {"model_type": "llava", "text_config": LLAMA}
     text = load(tmp_path, stored, {"text_config": {"num_hidden_layers": 1}}).text_config
     assert (text.num_hidden_layers, text.hidden_size) == (1, 64)
+
+
+def test_infinity_reads_as_transformers_saves_it(tmp_path):
+    LlamaConfig(limits=[0.0, math.inf]).save_pretrained(tmp_path)
+    config = load_config(tmp_path, overrides=None, trust_remote_code=False)
+    assert config.limits == [0.0, math.inf]
 
 
 def test_a_misspelt_override_is_reported(tmp_path, caplog):

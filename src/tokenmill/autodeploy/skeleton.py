@@ -115,3 +115,5 @@ def _check_config(config: PreTrainedConfig, trust_remote_code: bool) -> None:
     kinds = getattr(config.get_text_config(), "layer_types", None) or ()
     if unknown := set(kinds) - _ATTENTION_LAYERS:
         raise ModelError(f"it has layers of type {min(unknown)}")
+    if getattr(config.get_text_config(), "hidden_size_per_layer_input", None):
+        raise ModelError("it has embeddings for each layer")
