@@ -34,7 +34,6 @@ def phi3(tmp_path_factory):
         ("mamba", "it convolves over tokens|it has layers of type"),
         ("bloom", "attention interface"),
         ("roberta", "differs from transformers in prefill, from position 0 on"),
-        ("gemma3n_text", "it has embeddings for each layer"),
         ("marian", "its output layer has 58,101 rows, but its vocab_size is 256"),
     ],
 )
@@ -58,11 +57,20 @@ def test_the_trial_notices_a_better_token_that_was_left_out():
         trial._compare(scores, [logits])
 
 
-def test_a_config_with_two_language_models_is_refused(tmp_path):
-    parts = {"text_encoder": "t5", "audio_encoder": "encodec", "decoder": "musicgen_decoder"}
+MUSICGEN = {"text_encoder": "t5", "audio_encoder": "encodec", "decoder": "musicgen_decoder"}
+
+
+@pytest.mark.parametrize(
+    "model_type, parts, reason",
+    [
+        ("musicgen", MUSICGEN, "is not valid: Multiple valid text configs"),
+        ("gemma3n_text", {}, "it has embeddings for each layer"),
+    ],
+)
+def test_the_config_alone_rules_it_out(tmp_path, model_type, parts, reason):
     fields = {key: {"model_type": kind} for key, kind in parts.items()}
-    (tmp_path / "config.json").write_text(json.dumps(fields | {"model_type": "musicgen"}))
-    with pytest.raises(ModelError, match="is not valid: Multiple valid text configs"):
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"model_type": model_type}))
+    with pytest.raises(ModelError, match=reason):
         LLM(tmp_path, skip_tokenizer_init=True, device="cpu")
 
 
