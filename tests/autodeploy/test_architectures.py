@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from tests.support.deployed import (
@@ -40,6 +41,14 @@ ARCHITECTURES = {
 }
 
 
+def median_error(engine, folder):
+    (prompt,) = random_prompts([30], 250)
+    (answer,) = generate(engine, [prompt], 16)
+    scores = reference_logits(load_reference(folder), prompt + answer.tokens).log_softmax(dim=1)
+    want = scores[len(prompt) - 1 :].gather(1, torch.tensor(answer.tokens)[:, None])[:, 0]
+    return (torch.tensor(answer.logprobs) - want).abs().median()
+
+
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_it_answers_as_transformers_does(tmp_path, model_type, device):
     changes, matches = ARCHITECTURES[model_type]
@@ -62,13 +71,20 @@ def test_the_kernels_answer_alike(tmp_path, kernel_device):
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_in_bfloat16_under_graphs_no_step_waits(tmp_path, monkeypatch, model_type):
     folder = write_architecture(tmp_path, model_type, **ARCHITECTURES[model_type][0])
-    (prompt,) = random_prompts([30], 250)
     with start_deployed(folder, "cuda", dtype="bfloat16", max_model_len=64) as engine:
         forbid_waiting(engine, monkeypatch)
-        (answer,) = generate(engine, [prompt], 16)
-    scores = reference_logits(load_reference(folder), prompt + answer.tokens).log_softmax(dim=1)
-    want = scores[len(prompt) - 1 :].gather(1, torch.tensor(answer.tokens)[:, None])[:, 0]
-    assert (torch.tensor(answer.logprobs) - want).abs().median() < 0.05
+        assert median_error(engine, folder) < 0.05
+
+
+def test_in_bfloat16_a_routers_bias_stays_in_float32(tmp_path, device):
+    folder = write_architecture(tmp_path, "glm4_moe", first_k_dense_replace=0)
+    tensors = load_file(folder / "model.safetensors")
+    for name, bias in tensors.items():
+        if name.endswith("e_score_correction_bias"):
+            bias.fill_(1024)[:2] += 1.5  # which decides the routing, and which bfloat16 drops
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    with start_deployed(folder, device, dtype="bfloat16", max_model_len=64) as engine:
+        assert median_error(engine, folder) < 0.05
 
 
 def test_ngram_drafts_past_the_end_of_a_table_of_positions(tmp_path):

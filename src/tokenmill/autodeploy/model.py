@@ -19,6 +19,7 @@ from tokenmill.autodeploy.skeleton import (
     first_line,
     name_of,
     running_their_code,
+    stays_in_float32,
     towers_of,
 )
 from tokenmill.autodeploy.stock import Body, StockHead
@@ -103,7 +104,7 @@ class DeployedModel(CausalLM):
 
 
 def _load_the_rest(
-    stock: nn.Module, weights: Weights, replaced: tuple[str, ...], ends: list[Tensor]
+    stock: Any, weights: Weights, replaced: tuple[str, ...], ends: list[Tensor]
 ) -> None:
     """Whatever no layer of ours holds stays in its module, whole on every rank."""
     reader, stored = weights.reader, stock.state_dict().keys()
@@ -114,7 +115,9 @@ def _load_the_rest(
         own = [*module.named_parameters(prefix, False), *module.named_buffers(prefix, False)]
         for name, old in own:
             if old not in loaded:
-                new = torch.empty_like(old, device=reader.device)
+                is_kept = name in stored and stays_in_float32(stock, name, reader.dtype)
+                dtype = torch.float32 if is_kept else old.dtype
+                new = torch.empty_like(old, dtype=dtype, device=reader.device)
                 if name in stored:
                     reader.read_into(name, new)
                 else:

@@ -1,6 +1,7 @@
 """A transformers model without its weights, and what rules one out."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -75,6 +76,11 @@ def towers_of(model: Any) -> tuple[str, ...]:
     beside = (f"{parent}.{name}." for name, _ in model.get_submodule(parent).named_children())
     output = f"{name_of(model, model.get_output_embeddings())}."
     return tuple(prefix for prefix in beside if prefix not in (inside, output))
+
+
+def stays_in_float32(model: Any, name: str, dtype: torch.dtype) -> bool:
+    """Whether `from_pretrained` spares a tensor the model's dtype, as it does a router's bias."""
+    return any(re.search(glob.replace("*", ".*"), name) for glob in model._get_dtype_plan(dtype))
 
 
 @contextmanager
