@@ -86,6 +86,15 @@ def test_a_trial_is_remembered_by_config_and_versions(phi3, monkeypatch, tmp_pat
     assert len(tried) == 3
 
 
+def test_a_trial_of_the_models_own_code_vouches_for_nothing_later(phi3, monkeypatch, tmp_path):
+    monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path))
+    tried, config = [], AutoConfig.from_pretrained(phi3)
+    monkeypatch.setattr(trial, "run_trial", lambda _, trusted: tried.append(trusted) or 0.0)
+    for trusted in (True, False, True, False):
+        trial.ensure_tried(config, trusted)
+    assert tried == [True, False, True]
+
+
 def test_a_failed_trial_stops_every_start(phi3, monkeypatch, tmp_path):
     def differ(*_):
         raise ModelError("it differs")

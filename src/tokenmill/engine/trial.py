@@ -52,9 +52,10 @@ def ensure_tried(config: PreTrainedConfig, trust_remote_code: bool) -> None:
             return
     error = run_trial(config, trust_remote_code)
     logger.info("A shrunken copy matches transformers: log-probabilities within %.0e", error)
-    with suppress(OSError):  # it is then tried again next time
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
+    if not trust_remote_code:
+        with suppress(OSError):  # it is then tried again next time
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
 
 
 def run_trial(config: PreTrainedConfig, trust_remote_code: bool = False) -> float:
