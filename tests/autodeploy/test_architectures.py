@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, MiniMaxM2ForCausalLM
 
 from tests.support.deployed import (
     answer_all,
@@ -76,11 +76,14 @@ def test_in_bfloat16_under_graphs_no_step_waits(tmp_path, monkeypatch, model_typ
         assert median_error(engine, folder) < 0.05
 
 
-def test_in_bfloat16_a_routers_bias_stays_in_float32(tmp_path, device):
-    folder = write_architecture(tmp_path, "glm4_moe", first_k_dense_replace=0)
+def test_in_bfloat16_a_routers_bias_stays_in_float32(tmp_path, monkeypatch, device):
+    # Which models build a tensor in their dtype and ask to keep it differs from version to version.
+    kept = ["e_score_correction_bias"]
+    monkeypatch.setattr(MiniMaxM2ForCausalLM, "_keep_in_fp32_modules_strict", kept)
+    folder = write_architecture(tmp_path, "minimax_m2")
     tensors = load_file(folder / "model.safetensors")
     for name, bias in tensors.items():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(kept[0]):
             bias.fill_(1024)[:2] += 1.5  # which decides the routing, and which bfloat16 drops
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     with start_deployed(folder, device, dtype="bfloat16", max_model_len=64) as engine:
