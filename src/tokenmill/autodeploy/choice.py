@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from transformers import PreTrainedConfig
 
+from tokenmill.checkpoint.layout import MODELOPT_STATE
 from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
 from tokenmill.models.factory import NativeFactory, has_native_file
-from tokenmill.models.loading import MODELOPT_STATE, ModelFactory, has_saved_quantizers
+from tokenmill.models.loading import ModelFactory, has_saved_quantizers
 
 if TYPE_CHECKING:  # takes seconds to import
     from transformers import PreTrainedModel

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from tokenmill.autodeploy.skeleton import first_line
+from tokenmill.checkpoint.layout import MODELOPT_STATE
 from tokenmill.errors import ModelError
 from tokenmill.kernels.fp4 import BLOCK
-from tokenmill.models.loading import MODELOPT_STATE
 
 State = Mapping[str, Any]  # of one quantizer; its calibrated `amax` is among the weights
 States = Mapping[str, State]  # by the quantizer's name in the model

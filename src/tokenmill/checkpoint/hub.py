@@ -13,11 +13,11 @@ from huggingface_hub.errors import (
 )
 from tqdm.auto import tqdm
 
-from tokenmill.checkpoint.layout import NOT_WEIGHTS, SINGLE_FILE, indexed_shards
+from tokenmill.checkpoint.layout import MODELOPT_STATE, NOT_WEIGHTS, SINGLE_FILE, indexed_shards
 from tokenmill.errors import ModelError
 
 # Configs, tokenizers, chat templates and the code that `trust_remote_code` may run.
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "modelopt_state.pth"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", MODELOPT_STATE]
 
 
 def locate(model: str, *, revision: str | None, weights: bool) -> Path:

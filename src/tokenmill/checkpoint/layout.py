@@ -8,6 +8,7 @@ from tokenmill.errors import ModelError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+MODELOPT_STATE = "modelopt_state.pth"  # the quantizers of a model that was saved, not exported
 # Reference outputs, LoRA adapters, and Mistral's second copy of the weights under other names.
 NOT_WEIGHTS = ["expected.safetensors", "adapter_model.safetensors", "consolidated*.safetensors"]
 

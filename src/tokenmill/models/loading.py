@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 
 from tokenmill.balance.placement import first_placement
 from tokenmill.balance.seating import NO_SEATINGS, Seating, Slots
+from tokenmill.checkpoint.layout import MODELOPT_STATE
 from tokenmill.checkpoint.reader import CheckpointReader, WeightReader
 from tokenmill.checkpoint.tensors import TensorFiles
 from tokenmill.config.settings import Settings
@@ -28,7 +29,6 @@ from tokenmill.quant.readers import OWN_FILES, embedded_quantization, read_quant
 logger = logging.getLogger(__name__)
 
 _BITS: dict[str | None, float] = {"fp8": 8, "nvfp4": 4.5, "int4": 4}  # for each weight
-MODELOPT_STATE = "modelopt_state.pth"
 
 
 class ModelFactory(ABC):
