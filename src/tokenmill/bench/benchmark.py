@@ -15,6 +15,7 @@ from tokenmill.bench.workload import RandomWorkload, Request, has_images
 from tokenmill.checkpoint.hub import locate
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.llm import LLM
+from tokenmill.text.tokenizer import has_tokenizer
 
 
 def run_benchmark(
@@ -59,6 +60,6 @@ def _wants_tokenizer(
     if settings.get("tokenizer") or any(isinstance(request.prompt, str) for request in requests):
         return True
     # Some models write text between the tiles of an image.
-    return has_images(workload) and any(
-        locate(model, revision=settings.get("revision"), weights=False).glob("tokenizer*")
+    return has_images(workload) and has_tokenizer(
+        locate(model, revision=settings.get("revision"), weights=False)
     )

@@ -1,9 +1,5 @@
 """`tokenmill quantize`: write a quantized checkpoint, and report its size and quality."""
 
-import signal
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +12,8 @@ from tokenmill.cli.torchrun import refuse_several_ranks
 from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
 from tokenmill.tools.corpus import Corpus
-from tokenmill.tools.quantize.destination import Destination
+from tokenmill.tools.destination import Destination
+from tokenmill.tools.interrupts import Interrupts
 
 
 class WeightFormat(StrEnum):
@@ -66,7 +63,7 @@ def quantize(
     refuse_several_ranks("quantize")
     if quality_text and not quality:
         raise SettingsError("--quality-text has no use with --no-quality; keep one")
-    with _exiting_on_signals():
+    with Interrupts():  # or SIGTERM would leave a half-written folder behind
         inputs = filter(None, [Path(model), calibration, quality_text])
         destination = Destination(out, inputs, overwrite=overwrite)
         calibration_corpus = Corpus.read(calibration) if calibration else None
@@ -87,17 +84,3 @@ def quantize(
         show(format_written(written, out))
         if measured := job.measure(written):
             show(format_quality(measured))
-
-
-@contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """By default these end the process on the spot, which would leave its files behind."""
-    numbers = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
-    numbers = [each for each in numbers if signal.getsignal(each) == signal.SIG_DFL]  # not nohup's
-    for number in numbers:
-        signal.signal(number, lambda number, frame: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)

@@ -9,9 +9,9 @@ from tokenmill.cli.options import ModelArgument, with_some_settings
 from tokenmill.cli.terminal import show, tell
 from tokenmill.cli.torchrun import refuse_several_ranks
 from tokenmill.config.settings import Settings
-from tokenmill.tools.quantize.destination import Destination
+from tokenmill.tools.destination import Destination
+from tokenmill.tools.interrupts import STOPS, Interrupts
 from tokenmill.tools.train_draft.checkpoint import Checkpoint
-from tokenmill.tools.train_draft.interrupts import STOPS, Interrupts
 from tokenmill.tools.train_draft.recipe import DataRecipe, TrainingRecipe
 from tokenmill.tools.train_draft.records import read_records
 

@@ -81,6 +81,10 @@ class Tokenizer:
         return [token for token in ids if 0 <= token < size and token not in hidden]
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
+
+
 def check_unicode(text: str) -> None:
     """Python strings can hold half a surrogate pair, which the Rust tokenizer cannot."""
     try:
@@ -95,7 +99,7 @@ def check_unicode(text: str) -> None:
 def _load(folder: Path, trust_remote_code: bool) -> Any:
     import transformers  # takes seconds, so only once a tokenizer is really wanted
 
-    if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
+    if not has_tokenizer(folder):
         raise ModelError(
             f"{folder} has no tokenizer: name one with the setting `tokenizer`, "
             "or set `skip_tokenizer_init` and pass token ids"

@@ -10,7 +10,7 @@ from typing import Any, Self
 from tokenmill.config import files
 from tokenmill.config.declare import brief
 from tokenmill.errors import FileError, ModelError, RequestError
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokenizer import Tokenizer, has_tokenizer
 
 MOST_BYTES = 4 << 20  # read from the start of a file
 _MOST_CHARACTERS = 1 << 19  # of one document; tokenizing takes 100 bytes for each
@@ -91,11 +91,7 @@ class Corpus:
         for sequence in self._sequences(tokenizer, length):
             if len(sequence) < 2 or sequence in seen:
                 continue
-            if max(sequence) >= vocab_size:
-                raise ModelError(
-                    f"the tokenizer gives the id {max(sequence)} for {self.name}, "
-                    f"but the model has only {vocab_size} tokens"
-                )
+            check_in_vocabulary(max(sequence), vocab_size, self.name)
             if (most_tokens := most_tokens - len(sequence)) < 0:
                 break
             seen.add(sequence)
@@ -107,12 +103,29 @@ class Corpus:
 
     def _sequences(self, tokenizer: Tokenizer, length: int) -> Iterator[tuple[int, ...]]:
         for document in self.documents:
-            ids = _encode(document, tokenizer)
-            # A model that was trained with a first token does badly without it.
-            first = ids[:1] if ids[:1] == [tokenizer.hf.bos_token_id] else []
-            step = length - len(first)
-            for start in range(len(first), len(ids), step):
-                yield (*first, *ids[start : start + step])
+            yield from cut_sequences(_encode(document, tokenizer), length, tokenizer)
+
+
+def cut_sequences(ids: list[int], length: int, tokenizer: Tokenizer) -> Iterator[tuple[int, ...]]:
+    """Each repeats the text's BOS, as a model that was trained with one does badly without it."""
+    first = ids[:1] if ids[:1] == [tokenizer.hf.bos_token_id] else []
+    step = length - len(first)
+    for start in range(len(first), len(ids), step):
+        yield (*first, *ids[start : start + step])
+
+
+def require_tokenizer(folder: Path) -> None:
+    """`Tokenizer`'s own refusal would advise settings that these commands do not take."""
+    if not has_tokenizer(folder):
+        raise ModelError(f"{folder} has no tokenizer, so the model cannot be run on text")
+
+
+def check_in_vocabulary(highest_id: int, vocab_size: int, where: str) -> None:
+    if highest_id >= vocab_size:
+        raise ModelError(
+            f"the tokenizer gives the id {highest_id} for {where}, "
+            f"but the model has only {vocab_size} tokens"
+        )
 
 
 def _read_record(line: str, where: str) -> Document:

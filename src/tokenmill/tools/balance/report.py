@@ -3,6 +3,7 @@
 from tokenmill.balance.placement import imbalance
 from tokenmill.balance.records import LoadRecord
 from tokenmill.tools.balance.plan import Plan
+from tokenmill.tools.rows import format_rows
 
 
 def format_report(plan: Plan, record: LoadRecord) -> str:
@@ -17,4 +18,4 @@ def format_report(plan: Plan, record: LoadRecord) -> str:
         "Mean imbalance": f"{before.mean():.3f} -> {after.mean():.3f}",
         "Worst imbalance": " -> ".join(worst),
     }
-    return "".join(f"{name:<18}{value}\n" for name, value in rows.items())
+    return format_rows(rows)

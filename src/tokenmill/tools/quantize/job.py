@@ -16,11 +16,11 @@ from tokenmill.layers.rope import longest_context
 from tokenmill.models.factory import has_latent_cache
 from tokenmill.runner.device import check_machine
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.tools.corpus import Corpus, Sample
+from tokenmill.tools.corpus import Corpus, Sample, require_tokenizer
+from tokenmill.tools.destination import Destination
 from tokenmill.tools.logits import TooLargeError, computing_on, open_scorer
 from tokenmill.tools.quantize.calibration import Peaks, calibrate
 from tokenmill.tools.quantize.conversion import Conversion, under
-from tokenmill.tools.quantize.destination import Destination
 from tokenmill.tools.quantize.quality import Quality, measure_quality
 from tokenmill.tools.quantize.schemes import SCHEMES, encode_kv_scales
 from tokenmill.tools.quantize.shards import Tensors, write_shards
@@ -151,8 +151,7 @@ class QuantizeJob:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         folder = self._source.folder
-        if not any(folder.glob("tokenizer*")):  # the usual advice is about settings we do not take
-            raise ModelError(f"{folder} has no tokenizer, so the model cannot be run on text")
+        require_tokenizer(folder)
         return Tokenizer(folder, trust_remote_code=self._settings.trust_remote_code)
 
     def _sort_by_fit(self, found: Survey) -> tuple[list[FusedLayer], list[str]]:

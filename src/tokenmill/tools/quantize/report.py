@@ -5,8 +5,8 @@ from pathlib import Path
 from tokenmill.tools.corpus import Sample
 from tokenmill.tools.quantize.job import Written
 from tokenmill.tools.quantize.quality import Quality
+from tokenmill.tools.rows import format_rows
 
-_LABEL_WIDTH = 18
 _MODULES_NAMED = 3
 _ALSO_KEPT = {".experts.": "routers", ".qkv_a_proj": "kv_b_proj"}  # by a layer that comes with it
 
@@ -28,7 +28,7 @@ def format_written(written: Written, folder: Path) -> str:
     if written.calibration:
         rows["Calibrated on"] = _describe(written.calibration)
     rows["Size"] = f"{_size(before)} -> {_size(after)} ({after / before:.0%})"
-    return _table(rows)
+    return format_rows(rows)
 
 
 def format_quality(quality: Quality) -> str:
@@ -46,7 +46,7 @@ def format_quality(quality: Quality) -> str:
             f"({alone.perplexity / original - 1:+.2%}), KL {alone.kl_divergence:.5f}, "
             f"top-1 {alone.top1_agreement:.1%}"
         )
-    return _table(rows)
+    return format_rows(rows)
 
 
 def _describe(sample: Sample) -> str:
@@ -55,7 +55,3 @@ def _describe(sample: Sample) -> str:
 
 def _size(size: int) -> str:
     return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-
-
-def _table(rows: dict[str, str]) -> str:
-    return "".join(f"{label:<{_LABEL_WIDTH}}{text}\n" for label, text in rows.items())

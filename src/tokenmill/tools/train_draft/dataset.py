@@ -10,7 +10,8 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from tokenmill.errors import FileError, ModelError
+from tokenmill.errors import FileError
+from tokenmill.tools.corpus import check_in_vocabulary
 from tokenmill.tools.progress import progress_bar
 from tokenmill.tools.train_draft.examples import Encoder, Example, Ids
 from tokenmill.tools.train_draft.records import Record, Text
@@ -60,11 +61,7 @@ def encode_all(records: Sequence[Record], encoder: Encoder, vocab_size: int) -> 
             if not (found := encoder.encode(record)):
                 skipped.append(record.where)
             for ids in (ids for each in found for ids in (each.prompt, each.ids)):
-                if (highest := ids.max(initial=0)) >= vocab_size:
-                    raise ModelError(
-                        f"the tokenizer gives the id {highest} for {record.where}, "
-                        f"but the model has only {vocab_size} tokens"
-                    )
+                check_in_vocabulary(int(ids.max(initial=0)), vocab_size, record.where)
             (texts if isinstance(record, Text) else examples).extend(found)
             progress.update()
     examples += encoder.tell_apart(texts)

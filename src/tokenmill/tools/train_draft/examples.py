@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tokenmill.errors import FileError, RequestError
 from tokenmill.text.chat import Message, choose_template
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.tools.corpus import cut_sequences
 from tokenmill.tools.train_draft.recipe import DataRecipe
 from tokenmill.tools.train_draft.records import Chat, Prompt, Record, Text
 
@@ -94,12 +95,8 @@ class Encoder:
 
     def _cut_text(self, text: str) -> Iterator[Example]:
         for piece in _pieces(text):
-            ids = _as_ids(self._tokenizer.encode(piece))
-            # A model that was trained with a first token does badly without it.
-            first = ids[: int(ids[:1].tolist() == [self._tokenizer.hf.bos_token_id])]
-            step = self._length - len(first)
-            for start in range(len(first), len(ids), step):
-                own = np.concatenate([first, ids[start : start + step]])
+            ids = self._tokenizer.encode(piece)
+            for own in map(_as_ids, cut_sequences(ids, self._length, self._tokenizer)):
                 if len(own) > 2:
                     yield Example.of(_opening(own), own, [range(1, len(own))])
 

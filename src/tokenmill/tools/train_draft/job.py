@@ -9,13 +9,13 @@ import torch
 from tokenmill.errors import ModelError
 from tokenmill.layers.rope import longest_context
 from tokenmill.models.cost import format_name
+from tokenmill.tools.destination import Destination
+from tokenmill.tools.interrupts import Interrupts
 from tokenmill.tools.logits import Scorer, TooLargeError, open_scorer
-from tokenmill.tools.quantize.destination import Destination
 from tokenmill.tools.train_draft.answers import answer_all
 from tokenmill.tools.train_draft.checkpoint import Checkpoint
 from tokenmill.tools.train_draft.dataset import Dataset, encode_all
 from tokenmill.tools.train_draft.examples import Encoder, Example
-from tokenmill.tools.train_draft.interrupts import Interrupts
 from tokenmill.tools.train_draft.layout import write_head
 from tokenmill.tools.train_draft.loop import Loop
 from tokenmill.tools.train_draft.recipe import DataRecipe, TrainingRecipe

@@ -6,10 +6,10 @@ from datetime import timedelta
 from statistics import fmean
 
 from tokenmill.runner.memory import is_out_of_memory
+from tokenmill.tools.interrupts import STOPS, Interrupts
 from tokenmill.tools.progress import progress_bar
 from tokenmill.tools.train_draft.acceptance import Acceptance
 from tokenmill.tools.train_draft.examples import Example
-from tokenmill.tools.train_draft.interrupts import STOPS, Interrupts
 from tokenmill.tools.train_draft.schedule import Step
 from tokenmill.tools.train_draft.trainer import Trainer
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from tokenmill.tools.rows import format_rows
 from tokenmill.tools.train_draft.acceptance import DRAFTS, Acceptance
 from tokenmill.tools.train_draft.examples import Example
 from tokenmill.tools.train_draft.recipe import DataRecipe, TrainingRecipe
 from tokenmill.tools.train_draft.shape import HeadShape
 
 FORMAT, VERSION = "tokenmill-draft-report", 1
-_LABEL_WIDTH = 19
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,4 +68,4 @@ class Report:
             f"({acceptance.pooled:.3f} over all steps)",
             "Repeated 4-grams": f"{acceptance.repeated_share:.1%}",
         }
-        return "".join(f"{label:<{_LABEL_WIDTH}}{text}\n" for label, text in rows.items())
+        return format_rows(rows, label_width=19)

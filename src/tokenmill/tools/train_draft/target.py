@@ -11,6 +11,7 @@ from tokenmill.config.settings import Settings
 from tokenmill.engine.startup import Startup
 from tokenmill.errors import ModelError
 from tokenmill.runner.timing import PhaseTimer
+from tokenmill.tools.corpus import require_tokenizer
 
 _PROBES = 64
 _PROBE_BYTES = 1 << 16
@@ -22,9 +23,8 @@ class Target:
     def __init__(self, name: str, settings: Settings) -> None:
         self.name = name
         self.folder = locate(name, revision=settings.revision, weights=False)
-        # The usual advice is about settings that this command does not take.
-        if (self.folder / "config.json").is_file() and not any(self.folder.glob("tokenizer*")):
-            raise ModelError(f"{self.folder} has no tokenizer, so the model cannot be run on text")
+        if (self.folder / "config.json").is_file():  # else that is the fault to name
+            require_tokenizer(self.folder)
         # Greedy means the likeliest token, so a checkpoint's repetition penalty must stay out.
         self.settings = replace(
             settings, language_model_only=True, generation_config="none", model_impl="native"

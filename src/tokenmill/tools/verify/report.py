@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import transformers
 
+from tokenmill.tools.rows import format_rows
 from tokenmill.tools.verify.job import Verification
 from tokenmill.tools.verify.verdict import Errors, Summary, Verdict
 
@@ -12,11 +13,11 @@ _WINDOWS = {"sliding_window": "sliding window", "attention_chunk_size": "attenti
 
 
 def format_verification(done: Verification) -> str:
-    parts = _setup(done), _table(done.verdict), [*_remarks(done), _conclusion(done)]
-    return "\n\n".join(filter(None, map("\n".join, parts))) + "\n"
+    findings = _table(done.verdict), [*_remarks(done), _conclusion(done)]
+    return _setup(done) + "\n" + "\n\n".join(filter(None, map("\n".join, findings))) + "\n"
 
 
-def _setup(done: Verification) -> Iterator[str]:
+def _setup(done: Verification) -> str:
     info, path = done.info, "native" if done.is_native else "AutoDeploy"
     engine = f"{info.dtype}, {info.weight_format} weights, {info.kv_cache_format} cache"
     engine += f", on {info.device_name}" + (f", {info.ranks} ranks" if info.ranks > 1 else "")
@@ -31,7 +32,7 @@ def _setup(done: Verification) -> Iterator[str]:
     }
     if done.verdict.rounding:
         rows["Rounding"] = f"transformers in {done.numbers}"
-    return (f"{label:<11}{text}" for label, text in rows.items())
+    return format_rows(rows, label_width=11)
 
 
 def _table(verdict: Verdict) -> Iterator[str]:
