@@ -1,10 +1,18 @@
 import pytest
 
-from tokenmill.config.files import read_jsonl, read_lines
+from tokenmill.config.files import parse_jsonl, placed_lines, read_text
 from tokenmill.config.yaml_file import read_yaml
 from tokenmill.errors import FileError
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+
+
+def read_lines(path):
+    return list(placed_lines(read_text(path), "f"))
+
+
+def read_jsonl(path):
+    return list(parse_jsonl(read_text(path), path))
 
 
 @pytest.fixture
@@ -24,15 +32,18 @@ def test_files_read_alike_however_they_were_saved(saved, encoding, end):
         return saved(end.join(lines).encode(encoding))
 
     lines = read_lines(save("", "Café 東京 🙂", " \t", "  indented ", ""))
-    assert list(lines) == [(2, "Café 東京 🙂"), (4, "  indented ")]
-    records = read_jsonl(save('{"a": "x\u2028y"}', "", '{"b": 2}'))
-    assert list(records) == [(1, {"a": "x\u2028y"}), (3, {"b": 2})]
+    assert lines == [("f, line 2", "Café 東京 🙂"), ("f, line 4", "  indented ")]
+    path = save('{"a": "x\u2028y"}', "", '{"b": 2}')
+    assert read_jsonl(path) == [
+        (f"{path}, line 1", {"a": "x\u2028y"}),
+        (f"{path}, line 3", {"b": 2}),
+    ]
     assert read_yaml(save("a: é", "", "b:", "  c: 2")) == {"a": "é", "b": {"c": 2}}
 
 
 def test_files_joined_with_their_byte_order_marks_read_as_one(saved):
     path = saved("a\n".encode("utf-8-sig") + "b\n".encode("utf-8-sig"))
-    assert list(read_lines(path)) == [(1, "a"), (2, "b")]
+    assert read_lines(path) == [("f, line 1", "a"), ("f, line 2", "b")]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +61,7 @@ def test_files_joined_with_their_byte_order_marks_read_as_one(saved):
 def test_bad_jsonl_is_reported_with_its_line(saved, content, message):
     path = saved(content)
     with pytest.raises(FileError, match=message) as caught:
-        list(read_jsonl(path))
+        read_jsonl(path)
     assert str(caught.value).startswith(str(path))
 
 

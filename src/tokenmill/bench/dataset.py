@@ -14,7 +14,7 @@ from typing import Any
 from tokenmill.bench.photos import ImageFile
 from tokenmill.bench.workload import Request, is_url
 from tokenmill.config.declare import brief
-from tokenmill.config.files import read_bytes, read_jsonl
+from tokenmill.config.files import parse_jsonl, read_bytes, read_text
 from tokenmill.config.image_fields import find_image_field
 from tokenmill.errors import FileError
 
@@ -27,14 +27,14 @@ _WINDOWS_FILES = ("thumbs.db", "desktop.ini")
 def read_dataset(path: Path, limit: int | None = None, *, videos: bool = False) -> list[Request]:
     """With `videos`, that is what `media_paths` name."""
     requests = []
-    for number, record in islice(read_jsonl(path), limit):
-        request = _parse_request(record, f"{path}, line {number}")
+    for where, record in islice(parse_jsonl(read_text(path), path), limit):
+        request = _parse_request(record, where)
         if not record.get("media_paths") and (stray := find_image_field(record)):
-            raise FileError(f"{request.origin}: {stray} is not read; list the files in media_paths")
+            raise FileError(f"{where}: {stray} is not read; list the files in media_paths")
         try:
             requests.append(_with_media(request, record.get("media_paths"), path.parent, videos))
         except FileError as error:
-            raise FileError(f"{request.origin}: media_paths: {error}") from None
+            raise FileError(f"{where}: media_paths: {error}") from None
     if not requests:
         raise FileError(f"{path} holds no requests")
     if limit and len(requests) < limit:

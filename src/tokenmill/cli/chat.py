@@ -17,7 +17,6 @@ from tokenmill.cli.options import ModelArgument, with_sampling, with_settings
 from tokenmill.cli.prompts import read_standard_input
 from tokenmill.cli.terminal import tell
 from tokenmill.cli.torchrun import take_place_among_ranks
-from tokenmill.config import files
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.errors import RequestError, SettingsError
 
@@ -165,4 +164,4 @@ def _typed_lines(*, sees: bool) -> Iterator[str]:
 
 
 def _piped_lines() -> list[str]:
-    return [line.strip() for _, line in files.numbered_lines(read_standard_input())]
+    return [line.strip() for line in read_standard_input().split("\n")]

@@ -76,7 +76,7 @@ def read_prompts(
         source, text = "standard input", read_standard_input()
     else:
         source, text = path, files.read_text(path)
-    lines = [(f"{source}, line {number}", line) for number, line in files.numbered_lines(text)]
+    lines = list(files.placed_lines(text, source))
     if not lines:
         raise FileError(f"{source} holds no prompts")
     if input_format is InputFormat.AUTO:

@@ -116,13 +116,12 @@ def _read_answered(
         raise FileError(f"cannot resume {path}: it does not end with a result")
     by_index = {prompt.index: prompt for prompt in prompts}
     answered = set()
-    for number, line in files.numbered_lines(files.decode(whole, str(path))):
-        record = files.parse_json_line(line, f"{path}, line {number}")
+    for where, record in files.parse_jsonl(files.decode(whole, str(path)), path):
         index = record.get("index")
         prompt = by_index.get(index) if isinstance(index, int) else None
         asked = {key: record[key] for key in (*PROMPT_FIELDS, "images") if key in record}
         if prompt is None or "outputs" not in record or asked != prompt.echo(images):
-            raise FileError(f"cannot resume {path}: line {number} does not answer this input")
+            raise FileError(f"cannot resume: {where} does not answer this input")
         answered.add(prompt.index)
     return answered, len(whole + newline)
 

@@ -4,14 +4,16 @@ import codecs
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tokenmill.config.declare import brief
 from tokenmill.errors import FileError
 
 StrPath = str | os.PathLike[str]
+PlacedRecord = tuple[str, dict[str, Any]]  # where it stands, for messages, and its fields
 
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it begins with
@@ -80,17 +82,12 @@ def _unify_line_ends(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, numbered as an editor numbers them."""
+def placed_lines(text: str, source: StrPath) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, after its place for messages: "prompts.jsonl, line 40"."""
     # Not splitlines(), which also splits at characters that a JSON string may hold.
     for number, line in enumerate(text.split("\n"), start=1):
         if line.strip():
-            yield number, line
-
-
-def read_lines(path: StrPath) -> Iterator[tuple[int, str]]:
-    """(line number, text) for each line that is not blank."""
-    return numbered_lines(read_text(path))
+            yield f"{source}, line {number}", line
 
 
 def looks_like_json(name: StrPath, text: str) -> bool:
@@ -98,10 +95,24 @@ def looks_like_json(name: StrPath, text: str) -> bool:
     return has_suffix or bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
 
 
-def read_jsonl(path: StrPath) -> Iterator[tuple[int, dict[str, Any]]]:
-    """(line number, object) for each line that is not blank."""
-    for number, line in read_lines(path):
-        yield number, parse_json_line(line, f"{path}, line {number}")
+def parse_jsonl(text: str, source: StrPath) -> Iterator[PlacedRecord]:
+    for where, line in placed_lines(text, source):
+        yield where, parse_json_line(line, where)
+
+
+def parse_records(text: str, source: StrPath) -> Iterator[PlacedRecord]:
+    """From JSONL, or from one JSON array of objects."""
+    if text.lstrip().startswith("["):
+        return placed_records(parse_json(text, str(source)), source)
+    return parse_jsonl(text, source)
+
+
+def placed_records(records: Iterable[Any], source: StrPath) -> Iterator[PlacedRecord]:
+    for number, record in enumerate(records, start=1):
+        where = f"{source}, record {number}"
+        if not isinstance(record, dict):
+            raise FileError(f"{where}: must be a JSON object, not {brief(record)}")
+        yield where, record
 
 
 def parse_json_line(line: str, where: str) -> dict[str, Any]:

@@ -4,18 +4,12 @@ import csv
 import io
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenmill.config.files import (
-    looks_like_json,
-    numbered_lines,
-    parse_json,
-    parse_json_line,
-    read_text,
-)
+from tokenmill.config.files import looks_like_json, parse_records, placed_records, read_text
 from tokenmill.errors import FileError
 
 logger = logging.getLogger(__name__)
@@ -65,9 +59,9 @@ def read_rows(path: Path, columns: Sequence[str], *, headless: bool = False) -> 
     if suffix in _WORKBOOKS:
         raise FileError(f"{path} is a workbook; save it as CSV in UTF-8")
     if suffix == ".parquet":
-        rows = _numbered(path, _read_parquet(path))
+        rows = [_row(*each) for each in placed_records(_read_parquet(path), path)]
     elif looks_like_json(path, text := read_text(path)):
-        rows = _json_rows(path, text)
+        rows = [_row(*each) for each in parse_records(text, path)]
     else:
         rows = list(_csv_rows(path, text, columns, headless))
     if not rows:
@@ -79,17 +73,11 @@ def _key(column: str) -> str:
     return re.sub(r"[\s_-]+", "", column).casefold()
 
 
-def _row(where: str, record: Any) -> Row:
-    if not isinstance(record, dict):
-        raise FileError(f"{where}: expected an object, {{...}}")
+def _row(where: str, record: dict[str, Any]) -> Row:
     cells = {_key(name): value for name, value in record.items()}
     if len(cells) < len(record):
         raise FileError(f"{where}: two keys differ only in case or spacing")
     return Row(where, cells)
-
-
-def _numbered(path: Path, records: Iterable[Any]) -> list[Row]:
-    return [_row(f"{path}, item {number}", record) for number, record in enumerate(records, 1)]
 
 
 def _read_parquet(path: Path) -> Any:
@@ -99,13 +87,6 @@ def _read_parquet(path: Path) -> Any:
         return pyarrow.parquet.read_table(path).to_pylist()
     except (OSError, pyarrow.ArrowException) as error:
         raise FileError(f"cannot read {path} as Parquet: {error}") from None
-
-
-def _json_rows(path: Path, text: str) -> list[Row]:
-    if text.lstrip().startswith("["):
-        return _numbered(path, parse_json(text, str(path)))
-    places = ((f"{path}, line {number}", line) for number, line in numbered_lines(text))
-    return [_row(where, parse_json_line(line, where)) for where, line in places]
 
 
 def _csv_rows(path: Path, text: str, columns: Sequence[str], headless: bool) -> Iterator[Row]:

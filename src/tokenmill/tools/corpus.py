@@ -51,8 +51,7 @@ class Corpus:
                     f"{path}, line 1: longer than {MOST_BYTES >> 20} MiB; "
                     "each line must hold one record"
                 )
-            lines = files.numbered_lines(text)
-            documents = [_read_record(line, f"{path}, line {number}") for number, line in lines]
+            documents = [_read_record(*each) for each in files.parse_jsonl(text, path)]
         else:
             documents = [Document(str(path), text.strip())]
         if not (documents := [each for each in documents if each.content]):
@@ -128,8 +127,7 @@ def check_in_vocabulary(highest_id: int, vocab_size: int, where: str) -> None:
         )
 
 
-def _read_record(line: str, where: str) -> Document:
-    record = files.parse_json_line(line, where)
+def _read_record(where: str, record: dict[str, Any]) -> Document:
     if not record.keys() & _FIELDS:
         raise FileError(
             f"{where}: needs one of {', '.join(_FIELDS)}, but has {brief(list(record))}"

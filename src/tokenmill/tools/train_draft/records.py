@@ -1,6 +1,5 @@
 """The data file: plain text, or JSON records of texts, prompts and chats."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,26 +48,13 @@ def read_records(path: Path) -> list[Record]:
     text = files.read_text(path)
     records: list[Record]
     if files.looks_like_json(path, text):
-        found = (_read_record(fields, where) for where, fields in _objects(text, str(path)))
+        found = (_read_record(fields, where) for where, fields in files.parse_records(text, path))
         records = list(filter(None, found))
     else:
         records = [Text(str(path), text.strip())] if text.strip() else []
     if not records:
         raise FileError(f"{path} holds no text")
     return records
-
-
-def _objects(text: str, source: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    if not text.lstrip().startswith("["):
-        for number, line in files.numbered_lines(text):
-            where = f"{source}, line {number}"
-            yield where, files.parse_json_line(line, where)
-        return
-    for number, fields in enumerate(files.parse_json(text, source), start=1):  # as ShareGPT comes
-        where = f"{source}, record {number}"
-        if not isinstance(fields, dict):
-            raise FileError(f"{where}: must be a JSON object, not {brief(fields)}")
-        yield where, fields
 
 
 def _read_record(fields: dict[str, Any], where: str) -> Record | None:
