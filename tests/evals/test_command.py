@@ -85,6 +85,19 @@ def test_gsm8k_is_marked_strictly_and_flexibly(evaluate, monkeypatch):
     assert items[0]["requests"][0][0].count("Answer: Twice") == 5
 
 
+def test_a_report_that_cannot_be_saved_does_not_cost_the_answers(tokenmill, monkeypatch):
+    def run_evaluation(*_, **__):
+        Path("gone").rmdir()
+        return {"scores": []}, [{"index": 0}]
+
+    monkeypatch.setattr("tokenmill.evals.run.run_evaluation", run_evaluation)
+    Path("gone").mkdir()
+    files = "--report-json", "gone/report.json", "--output", "items.jsonl"
+
+    assert "cannot write gone/report.json" in tokenmill("eval", "model", "gsm8k", *files).errors[0]
+    assert Path("items.jsonl").read_text() == '{"index": 0}\n'
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("flag, turns", [((), 3), (("--no-fewshot-as-multiturn",), 1)])
 def test_chat_and_sampling_flags_reach_the_requests(evaluate, flag, turns):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -124,14 +125,12 @@ def evaluate(
     report, items = run_evaluation(
         model, settings, names, options, prompting, num_samples=num_samples
     )
-    try:
-        show(format_scores(report["scores"]) + "\n")
-    finally:  # a closed pipe must not cost the files
-        if report_json:
-            save_report(report_json, report)
+    with ExitStack() as files:  # one output that fails must not cost the others
         if output:
-            lines = (json.dumps(item, default=_plain) + "\n" for item in items)
-            replace_file(output, "".join(lines).encode())
+            files.callback(_save_items, output, items)
+        if report_json:
+            files.callback(save_report, report_json, report)
+        show(format_scores(report["scores"]) + "\n")
 
 
 def _task_names(given: list[str]) -> list[str]:
@@ -178,6 +177,11 @@ def _data_files(path: Path | None) -> list[Path]:
         if file.suffix.lower() in SUFFIXES
         and (file.stem.lower().endswith(words) or file.stem.lower().startswith(words))
     ]
+
+
+def _save_items(path: Path, items: list[dict[str, Any]]) -> None:
+    lines = (json.dumps(item, default=_plain) + "\n" for item in items)
+    replace_file(path, "".join(lines).encode())
 
 
 def _plain(value: Any) -> Any:
