@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -81,7 +80,7 @@ def _complete(server: ServerSettings) -> ServerSettings:
     from_environment = [key for name in API_KEY_VARIABLES if (key := os.environ.get(name))]
     template = server.chat_template
     if template is not None and "{" not in template:
-        template = read_text(Path(template).expanduser())
+        template = read_text(os.path.expanduser(template))  # noqa: PTH111 - Path's may raise
         if not template.strip():
             raise SettingsError(f"the chat template {server.chat_template} is empty")
     keys = server.api_key or from_environment[:1]
