@@ -120,6 +120,20 @@ def test_a_mistake_is_one_line_before_the_model_loads(tokenmill, monkeypatch, ar
     assert message in err
 
 
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--chat-template ~no-such-user/chat.jinja", "cannot read ~no-such-user/chat.jinja"),
+        ("--config typo.yaml", "did you mean 'enable_auto_tool_choice'?"),
+    ],
+)
+def test_a_mistake_in_the_servers_own_settings_is_one_line(tokenmill, flags, message):
+    Path("typo.yaml").write_text("enable_auto_tool_choise: true")
+    code, _, err = tokenmill("serve", "./absent", "--port", 0, *flags.split())
+    assert (code, err.count("\n")) == (1, 1)
+    assert message in err
+
+
 def test_a_missing_prompt_is_not_awaited_from_a_terminal(tokenmill):
     assert "no prompt" in tokenmill("generate", "model", typed=True).err
 

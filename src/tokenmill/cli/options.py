@@ -16,7 +16,8 @@ from tokenmill.config.rank_sizes import settle_rank_sizes
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.config.serving import SERVER_SPELLINGS, ServerSettings
 from tokenmill.config.settings import Settings
-from tokenmill.config.spellings import SPELLINGS, NoEffect, Only, Opposite, Rule, translate
+from tokenmill.config.spellings import SPELLINGS
+from tokenmill.config.translation import NoEffect, Only, Opposite, Rule, translate
 from tokenmill.config.yaml_file import read_yaml
 from tokenmill.errors import RequestError, SettingsError
 

@@ -11,17 +11,9 @@ from tokenmill.config.sampling import SamplingParams
 from tokenmill.config.serving import SERVER_SPELLINGS, ServerSettings
 from tokenmill.config.settings import Settings
 from tokenmill.config.speculation import SPECULATION_SPELLINGS, Speculation
-from tokenmill.config.spellings import (
-    SPELLINGS,
-    Converted,
-    NoEffect,
-    Only,
-    Opposite,
-    RankSize,
-    Rule,
-    Same,
-)
+from tokenmill.config.spellings import SPELLINGS
 from tokenmill.config.structured import StructuredOutputsParams
+from tokenmill.config.translation import Converted, NoEffect, Only, Opposite, RankSize, Rule, Same
 
 COMMAND = "python -m tokenmill.config.reference > docs/settings.md"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenmill.config.declare import option, options_of, unknown_key, validated
 from tokenmill.config.kinds import Integer, Number, Several, Size, Switch, Table, Text
-from tokenmill.config.spellings import NoEffect, Only, Opposite, Rule, Same
+from tokenmill.config.translation import NoEffect, Only, Opposite, Rule, Same
 from tokenmill.errors import SettingsError
 
 API_KEY_VARIABLES = ("TOKENMILL_API_KEY", "VLLM_API_KEY")

@@ -24,7 +24,8 @@ from tokenmill.config.media_limits import DEFAULT_LIMITS, read_limits
 from tokenmill.config.rank_sizes import settle_rank_sizes
 from tokenmill.config.sampling import NEUTRAL, SamplingParams
 from tokenmill.config.speculation import Speculation, SpeculationTable
-from tokenmill.config.spellings import translate
+from tokenmill.config.spellings import SPELLINGS
+from tokenmill.config.translation import translate
 from tokenmill.errors import SettingsError
 
 _model = partial(option, group="Model")
@@ -299,4 +300,5 @@ def _check_sampling_defaults(defaults: Mapping[str, float]) -> dict[str, float]:
 
 def resolve_settings(options: Mapping[str, Any]) -> Settings:
     """Settings from keywords in tokenmill's, vLLM's or TensorRT-LLM's spelling."""
-    return Settings(**settle_rank_sizes(translate(options.items(), options_of(Settings))))
+    translated = translate(options.items(), options_of(Settings), SPELLINGS)
+    return Settings(**settle_rank_sizes(translated))

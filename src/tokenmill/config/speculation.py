@@ -7,7 +7,7 @@ from typing import Any
 from tokenmill.config.declare import option, options_of, unknown_key, validated
 from tokenmill.config.files import parse_json
 from tokenmill.config.kinds import Choice, Integer, Several, Switch, Table, Text, Unfit
-from tokenmill.config.spellings import NoEffect, Only, Rule, Same, translate
+from tokenmill.config.translation import NoEffect, Only, Rule, Same, translate
 from tokenmill.errors import FileError, SettingsError
 
 MOST_DRAFTS = 15
