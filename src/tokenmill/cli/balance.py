@@ -2,25 +2,18 @@
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tokenmill.bench.saving import check_destinations
 from tokenmill.bench.serve.plot import check_plot, save_plot
+from tokenmill.cli.flags import count_flag, file_flag
 from tokenmill.cli.terminal import show
 from tokenmill.config.saving import replace_file
 from tokenmill.errors import FileError
 
 _MOST_RANKS = 1024
-
-
-def _count_flag(help: str, *names: str, least: int = 1, most: int | None = None) -> Any:
-    return typer.Option(*names, help=help, metavar="N", min=least, max=most)
-
-
-def _file_flag(help: str) -> Any:
-    return typer.Option(help=help, metavar="FILE", readable=False)  # our own errors say more
 
 
 def balance(
@@ -34,21 +27,21 @@ def balance(
     ],
     *,
     ranks: Annotated[
-        int, _count_flag("The ranks that will hold the experts.", "--ranks", most=_MOST_RANKS)
+        int, count_flag("The ranks that will hold the experts.", "--ranks", most=_MOST_RANKS)
     ],
     num_slots: Annotated[
         int | None,
-        _count_flag("Slots in each layer, on all ranks together. Default: as few as will do."),
+        count_flag("Slots in each layer, on all ranks together. Default: as few as will do."),
     ] = None,
     num_redundant_experts: Annotated[
-        int | None, _count_flag("The same, as the number of spare slots.", least=0)
+        int | None, count_flag("The same, as the number of spare slots.", least=0)
     ] = None,
     nodes: Annotated[
-        int, _count_flag("Machines. Each of the router's groups of experts stays on one.")
+        int, count_flag("Machines. Each of the router's groups of experts stays on one.")
     ] = 1,
-    output: Annotated[Path | None, _file_flag("Write the plan, as YAML for --eplb-config.")] = None,
+    output: Annotated[Path | None, file_flag("Write the plan, as YAML for --eplb-config.")] = None,
     plot: Annotated[
-        Path | None, _file_flag("Draw each rank's load before and after, as PNG, SVG or PDF.")
+        Path | None, file_flag("Draw each rank's load before and after, as PNG, SVG or PDF.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --output.")] = False,
 ) -> None:

@@ -11,7 +11,8 @@ from tokenmill.bench.text import format_report
 from tokenmill.bench.workload import CPU_REQUESTS, GPU_REQUESTS
 from tokenmill.cli import bench_flags as flags
 from tokenmill.cli.bench_serve import serve
-from tokenmill.cli.options import ModelArgument, settings_files, with_settings
+from tokenmill.cli.flags import ModelArgument
+from tokenmill.cli.options import settings_files, with_settings
 from tokenmill.cli.terminal import show
 from tokenmill.cli.torchrun import take_place_among_ranks
 

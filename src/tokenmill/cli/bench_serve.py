@@ -17,9 +17,10 @@ from tokenmill.bench.workload import FEWEST_SERVED, SERVED_PER_SLOT, UNLIMITED_S
 from tokenmill.cli import bench_flags as flags
 from tokenmill.cli.terminal import show
 from tokenmill.config.declare import brief
+from tokenmill.config.serving import ServerSettings
 from tokenmill.errors import SettingsError
 
-DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
+DEFAULT_HOST, DEFAULT_PORT = ServerSettings.host, ServerSettings.port
 
 
 class Backend(StrEnum):

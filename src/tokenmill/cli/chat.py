@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tokenmill.cli.answers import describe_speed, load, stream_answer
+from tokenmill.cli.flags import ModelArgument
 from tokenmill.cli.image_parts import with_images
 from tokenmill.cli.images import image_flag, load_images, unquoted
-from tokenmill.cli.options import ModelArgument, with_sampling, with_settings
+from tokenmill.cli.options import with_sampling, with_settings
 from tokenmill.cli.prompts import read_standard_input
 from tokenmill.cli.terminal import tell
 from tokenmill.cli.torchrun import take_place_among_ranks

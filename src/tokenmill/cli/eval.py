@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from tokenmill.bench.saving import check_destinations, save_report
-from tokenmill.cli.options import ModelArgument, settings_files, with_settings
+from tokenmill.cli.flags import ModelArgument
+from tokenmill.cli.options import settings_files, with_settings
 from tokenmill.cli.terminal import show, show_log_of
 from tokenmill.cli.torchrun import take_place_among_ranks
 from tokenmill.config.files import parse_json

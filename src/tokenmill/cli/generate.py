@@ -10,9 +10,10 @@ import typer
 
 from tokenmill.cli.answers import describe_speed, load, stream_answer
 from tokenmill.cli.batch import Batch
+from tokenmill.cli.flags import ModelArgument
 from tokenmill.cli.image_parts import with_images, with_sources
 from tokenmill.cli.images import image_flag, load_images
-from tokenmill.cli.options import ModelArgument, with_sampling, with_settings
+from tokenmill.cli.options import with_sampling, with_settings
 from tokenmill.cli.prompts import (
     STANDARD_STREAM,
     InputFormat,

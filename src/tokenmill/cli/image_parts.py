@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tokenmill.bench.workload import is_url
-
 _SOURCE_KEYS = ("image", "image_url", "video", "video_url", "url", "path")
 
 
@@ -17,7 +15,7 @@ def locate_image(name: str, folder: Path) -> Path | str:
     """As the engine takes it: a file as a Path, since a string must be a URL."""
     if name.lower().startswith(("file:///", "file://localhost/")):
         return Path(unquote(urlsplit(name).path))
-    if is_url(name) or re.match(r"\w+://", name):  # the engine says which schemes it reads
+    if re.match(r"\w+://|data:", name, re.IGNORECASE):  # the engine says which schemes it reads
         return name
     return folder / os.path.expanduser(name)  # noqa: PTH111, as Path's raises for an unknown user
 

@@ -26,8 +26,6 @@ _SETTINGS_FILE_FLAGS = {"--config", "--extra-llm-api-options"}
 Command = Callable[..., None]
 Given = dict[str, list[Any]]  # for each flag on the command line, its values in order
 
-ModelArgument = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face Hub.")]
-
 _MEMORY_BUDGETS = ("gpu_memory_utilization", "free_gpu_memory_fraction", "kv_cache_memory_bytes")
 
 

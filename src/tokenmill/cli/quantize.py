@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenmill.cli.options import ModelArgument, with_some_settings
+from tokenmill.cli.flags import ModelArgument, OutArgument, file_flag
+from tokenmill.cli.options import with_some_settings
 from tokenmill.cli.terminal import show
 from tokenmill.cli.torchrun import refuse_several_ranks
 from tokenmill.config.settings import Settings
@@ -25,14 +26,10 @@ class CacheFormat(StrEnum):
     FP8 = "fp8"
 
 
-def _file_flag(help: str) -> Any:
-    return typer.Option(help=help, metavar="FILE", readable=False)  # our own errors say more
-
-
 @with_some_settings("device", "dtype", "revision", "trust_remote_code")
 def quantize(
     model: ModelArgument,
-    out: Annotated[Path, typer.Argument(help="The folder to write.", readable=False)],
+    out: OutArgument,
     *,
     weight_format: Annotated[
         WeightFormat,
@@ -44,7 +41,7 @@ def quantize(
     ] = None,
     calibration: Annotated[
         Path | None,
-        _file_flag(
+        file_flag(
             "Text, or JSONL with text, prompt or messages, that sets the scales of the KV cache "
             "and of NVFP4 activations. Without it, NVFP4 is for weights only."
         ),
@@ -54,7 +51,7 @@ def quantize(
     ] = True,
     quality_text: Annotated[
         Path | None,
-        _file_flag("Text or JSONL to compare them on. Default: Python's language reference."),
+        file_flag("Text or JSONL to compare them on. Default: Python's language reference."),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model in OUT.")] = False,
     settings: dict[str, Any],

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tokenmill.cli.flags import MODEL_HELP
 from tokenmill.cli.options import with_server_settings
 from tokenmill.cli.terminal import set_up_logging, show_log_of
 from tokenmill.cli.torchrun import take_place_among_ranks
@@ -24,10 +25,7 @@ _LIST_FLAGS = ("--api-key", "--served-model-name")
 
 @with_server_settings
 def serve(
-    source: Annotated[
-        str | None,
-        typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face Hub."),
-    ] = None,
+    source: Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
     *,
     settings: dict[str, Any],
 ) -> None:

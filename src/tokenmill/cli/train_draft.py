@@ -5,10 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenmill.cli.options import ModelArgument, with_some_settings
+from tokenmill.cli.flags import ModelArgument, OutArgument, count_flag, file_flag
+from tokenmill.cli.options import with_some_settings
 from tokenmill.cli.terminal import show, tell
 from tokenmill.cli.torchrun import refuse_several_ranks
 from tokenmill.config.settings import Settings
+from tokenmill.config.speculation import MOST_DRAFTS
 from tokenmill.tools.destination import Destination
 from tokenmill.tools.interrupts import STOPS, Interrupts
 from tokenmill.tools.train_draft.checkpoint import Checkpoint
@@ -16,43 +18,34 @@ from tokenmill.tools.train_draft.recipe import DataRecipe, TrainingRecipe
 from tokenmill.tools.train_draft.records import read_records
 
 
-def _count_flag(help: str, least: int, most: int | None = None) -> Any:
-    return typer.Option(help=help, min=least, max=most, metavar="N")
-
-
 @with_some_settings("device", "dtype", "revision", "trust_remote_code")
 def train_draft(
     model: ModelArgument,
-    out: Annotated[Path, typer.Argument(help="The folder to write.", readable=False)],
+    out: OutArgument,
     *,
     data: Annotated[
-        Path,
-        typer.Option(
-            help="Text, or JSONL with messages, conversations, text or prompt.",
-            metavar="FILE",
-            readable=False,  # our own errors say more
-        ),
+        Path, file_flag("Text, or JSONL with messages, conversations, text or prompt.")
     ],
     regenerate: Annotated[
         bool,
         typer.Option("--regenerate", help="Learn the model's own answers in place of the file's."),
     ] = False,
     max_tokens: Annotated[
-        int, _count_flag("Most tokens in an answer that the model writes.", 2)
+        int, count_flag("Most tokens in an answer that the model writes.", least=2)
     ] = DataRecipe.max_tokens,
     max_length: Annotated[
-        int, _count_flag("Most tokens in an example, prompt included.", 8)
+        int, count_flag("Most tokens in an example, prompt included.", least=8)
     ] = DataRecipe.max_length,
-    epochs: Annotated[int, _count_flag("Passes over the data.", 1)] = TrainingRecipe.epochs,
+    epochs: Annotated[int, count_flag("Passes over the data.")] = TrainingRecipe.epochs,
     learning_rate: Annotated[
         float | None,
         typer.Option(help="Its peak. Default: chosen for the model's width.", metavar="RATE"),
     ] = None,
     draft_vocab_size: Annotated[
-        int, _count_flag("How many of the commonest tokens the head can draft.", 2)
+        int, count_flag("How many of the commonest tokens the head can draft.", least=2)
     ] = TrainingRecipe.draft_vocab_size,
     unroll_steps: Annotated[
-        int, _count_flag("Drafts in a row that the head practises.", 1, 15)
+        int, count_flag("Drafts in a row that the head practises.", most=MOST_DRAFTS)
     ] = TrainingRecipe.unroll_steps,
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue from OUT.checkpoint, if it is there.")

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenmill.cli.options import ModelArgument, with_settings
+from tokenmill.cli.flags import ModelArgument, count_flag, file_flag
+from tokenmill.cli.options import with_settings
 from tokenmill.cli.terminal import show
 from tokenmill.cli.torchrun import take_place_among_ranks
 from tokenmill.tools.corpus import Corpus
@@ -20,16 +21,13 @@ def verify(
     *,
     text: Annotated[
         Path | None,
-        typer.Option(
-            help="Text, or JSONL with text, prompt or messages, to cut the prompts from. "
-            "Default: Python's language reference.",
-            metavar="FILE",
-            readable=False,  # our own errors say more
+        file_flag(
+            "Text, or JSONL with text, prompt or messages, to cut the prompts from. "
+            "Default: Python's language reference."
         ),
     ] = None,
     length: Annotated[
-        int,
-        typer.Option(help="Tokens in the longest prompt.", metavar="N", min=SHORTEST, max=1 << 20),
+        int, count_flag("Tokens in the longest prompt.", least=SHORTEST, most=1 << 20)
     ] = 500,
     settings: dict[str, Any],
 ) -> None:
