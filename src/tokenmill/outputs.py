@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+_LOWEST_LOGPROB = -9999.0
+
 
 @dataclass(slots=True)
 class Logprob:
@@ -12,6 +14,11 @@ class Logprob:
     """1 for the likeliest token."""
     decoded_token: str | None
     """None without a tokenizer, or with `detokenize=False`."""
+
+
+def finite_logprob(value: float) -> float:
+    """For JSON, which has neither minus infinity nor NaN."""
+    return value if value > _LOWEST_LOGPROB else _LOWEST_LOGPROB
 
 
 @dataclass(slots=True, kw_only=True)

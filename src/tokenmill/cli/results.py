@@ -1,7 +1,5 @@
 """The JSONL that `tokenmill generate` writes. Finished results are never lost or overwritten."""
 
-from __future__ import annotations
-
 import json
 import os
 import stat
@@ -9,18 +7,15 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 from tokenmill.cli.image_parts import locate_image
 from tokenmill.cli.prompts import PROMPT_FIELDS, STANDARD_STREAM, Prompt
 from tokenmill.cli.terminal import reporting_write_failure
 from tokenmill.config import files
 from tokenmill.errors import FileError
+from tokenmill.outputs import Logprob, RequestOutput, finite_logprob
 
-if TYPE_CHECKING:
-    from tokenmill.outputs import Logprob, RequestOutput
-
-_LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
 _RECORD_START = b'{"index": '
 
 
@@ -152,6 +147,6 @@ def _logprobs(position: Mapping[int, Logprob] | None) -> dict[int, Any] | None:
     if position is None:
         return None
     return {
-        token: {"logprob": max(_LOWEST_LOGPROB, entry.logprob), "rank": entry.rank}
+        token: {"logprob": finite_logprob(entry.logprob), "rank": entry.rank}
         for token, entry in position.items()
     }

@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from tokenmill.engine.logprobs import Scores
+from tokenmill.outputs import finite_logprob
 from tokenmill.text.decoding import TokenBytes
 
-FLOOR = -9999.0  # JSON has no minus infinity
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
@@ -37,7 +37,7 @@ class LogprobWriter:
     ) -> dict[str, list[Any]]:
         return {
             "tokens": [self._name(token) for token in tokens],
-            "token_logprobs": [row and _floored(float(row.values[0])) for row in rows],
+            "token_logprobs": [row and finite_logprob(float(row.values[0])) for row in rows],
             "top_logprobs": [row and self._by_name(row) for row in rows],
             "text_offset": offsets,
         }
@@ -52,20 +52,20 @@ class LogprobWriter:
 
     def _describe(self, token: int, value: float) -> dict[str, Any]:
         spelt = list(self._bytes(token)) if self._token_bytes is not None else None
-        return {"token": self._name(token), "logprob": _floored(value), "bytes": spelt}
+        return {"token": self._name(token), "logprob": finite_logprob(value), "bytes": spelt}
 
     def _by_name(self, row: Scores) -> msgspec.Raw:
         actual, *top = row.ranked(self._count)
         named: dict[str, float] = {}
         for token, value, _ in [*top, actual]:
-            named.setdefault(self._name(token), _floored(value))  # two may read alike
+            named.setdefault(self._name(token), finite_logprob(value))  # two may read alike
         return _encoded(named)
 
     def _by_id(self, row: Scores) -> msgspec.Raw:
         return _encoded(
             {
                 token: {
-                    "logprob": _floored(value),
+                    "logprob": finite_logprob(value),
                     "rank": rank,
                     "decoded_token": self._name(token),
                 }
@@ -88,7 +88,3 @@ class LogprobWriter:
 
 def _encoded(value: Any) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(value))
-
-
-def _floored(value: float) -> float:
-    return value if value > FLOOR else FLOOR  # NaN too

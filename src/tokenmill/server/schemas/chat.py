@@ -174,5 +174,5 @@ class ChatRequest(Conversation, GenerationFields):
         for each in (tool.function for tool in self.all_tools):
             if each.name in tools:
                 raise ApiError(400, f"two tools are named {each.name!r}", param="tools")
-            tools[each.name] = Tool(each.name, each.parameters, each.description, bool(each.strict))
+            tools[each.name] = Tool(each.name, each.parameters, strict=bool(each.strict))
         return tools

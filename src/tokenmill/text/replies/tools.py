@@ -9,7 +9,6 @@ from typing import Any
 class Tool:
     name: str
     parameters: Mapping[str, Any] | None
-    description: str | None = None
     strict: bool = False
 
 
