@@ -135,13 +135,6 @@ def stacked(frames: Sequence[Image]) -> np.ndarray:
     return pixels
 
 
-def tiles_of(image: Image, side: int) -> Iterator[np.ndarray]:
-    """Row by row, each [1, side, side, 3]."""
-    rows, columns = image.height // side, image.width // side
-    grid = stacked([image]).reshape(rows, side, columns, side, 3)
-    return (grid[None, row, :, column] for row, column in np.ndindex(rows, columns))
-
-
 def value_of(values: Mapping[str, Any], path: str, kind: Kind, default: Any) -> Any:
     """By a path such as `size.longest_edge`."""
     outer, _, name = path.rpartition(".")

@@ -14,27 +14,23 @@ from tokenmill.errors import RequestError
 from tokenmill.media.recipes.base import (
     Encode,
     Layout,
-    Modality,
-    Recipe,
     Size,
     Visual,
     pixel_values,
     stacked,
-    tiles_of,
     value_of,
 )
+from tokenmill.media.recipes.tiled import TiledRecipe, tiles_of
 
 _EDGE = Integer(1, 4096)
 _BORDER, _PLACEHOLDER = "<fake_token_around_image>", "<image>"
 
 
 @dataclass(frozen=True)
-class Idefics3Recipe(Recipe):
+class Idefics3Recipe(TiledRecipe):
     OPTIONS = ("size", "do_image_splitting")
     SIZE_KEYS = ("longest_edge",)
 
-    side: int  # of a tile, in pixels
-    tokens_per_tile: int
     longest_edge: int | None  # of an image before it is cut; None leaves it as it is
     splits: bool = True
 
@@ -61,22 +57,12 @@ class Idefics3Recipe(Recipe):
     def in_low_detail(self) -> Self:
         return replace(self, longest_edge=self.side)
 
-    def mention(self, modality: Modality) -> list[int]:
-        return [self.placeholders[modality]]
-
-    @property
-    def most_tokens(self) -> int:
-        return self.tokens_per_tile
-
     @property
     def most_pictures(self) -> float:
         if self.longest_edge is None:
             return math.inf if self.splits else 1
         tiles = math.prod(self._tiles((self.longest_edge, self.longest_edge)))
         return tiles + (tiles > 1)
-
-    def blank(self, tokens: int) -> tuple[tuple[int, ...], int]:
-        return (1, self.side, self.side, 3), self.tokens_per_tile
 
     def lay_out(self, visual: Visual, encode: Encode | None) -> Layout:
         if encode is None:

@@ -14,26 +14,22 @@ from tokenmill.errors import RequestError
 from tokenmill.media.recipes.base import (
     Encode,
     Layout,
-    Modality,
-    Recipe,
     Size,
     Visual,
     pixel_values,
     stacked,
-    tiles_of,
     value_of,
 )
+from tokenmill.media.recipes.tiled import TiledRecipe, tiles_of
 
 # The config lacks these ids, but the vocabulary has them so far after <|image_start|>.
 _AFTER_START = {"<|tile_x_separator|>": 4, "<|tile_y_separator|>": 5, "<|image|>": 10}
 
 
 @dataclass(frozen=True)
-class Llama4Recipe(Recipe):
+class Llama4Recipe(TiledRecipe):
     OPTIONS = ("max_patches", "resize_to_max_canvas")
 
-    side: int  # of a tile, in pixels
-    tokens_per_tile: int
     start_id: int
     end_id: int
     patch_id: int
@@ -68,19 +64,9 @@ class Llama4Recipe(Recipe):
     def in_low_detail(self) -> Self:
         return replace(self, most_tiles=1)
 
-    def mention(self, modality: Modality) -> list[int]:
-        return [self.placeholders[modality]]
-
-    @property
-    def most_tokens(self) -> int:
-        return self.tokens_per_tile
-
     @property
     def most_pictures(self) -> float:
         return self.most_tiles + (self.most_tiles > 1)
-
-    def blank(self, tokens: int) -> tuple[tuple[int, ...], int]:
-        return (1, self.side, self.side, 3), self.tokens_per_tile
 
     def lay_out(self, visual: Visual, encode: Encode | None) -> Layout:
         marks = [self.start_id + offset for offset in _AFTER_START.values()]
