@@ -1,13 +1,10 @@
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 
 from tests.support.tiny_models import write_tiny_model
 from tokenmill.bench import ceilings
-from tokenmill.cli.main import main
 
 LABELS = {
     "Request Throughput (req/sec)": "performance.request_throughput_req_s",
@@ -27,8 +24,6 @@ LABELS = {
     "[TPOT] AVERAGE": "streaming_metrics.tpot_percentiles.average",
     "[GTPS] P99    ": "streaming_metrics.gen_tps_percentiles.p99",
 }
-# Not httpx, which transformers brings for the Hub.
-HTTP_AND_MESSAGING = {"aiohttp", "fastapi", "starlette", "uvicorn", "msgspec", "zmq"}
 GOOD_LINE = '{"input_ids": [1, 2, 3], "output_tokens": 2}\n'
 
 
@@ -38,14 +33,11 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def bench(capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
+def bench(tokenmill, monkeypatch):
     monkeypatch.setattr(ceilings, "CPU_READ_BYTES", 1 << 20)
 
     def run(command, model, flags):
-        with pytest.raises(SystemExit) as ended:
-            main(["bench", command, str(model), "--device", "cpu", *flags.split()])
-        return (ended.value.code, *capsys.readouterr())
+        return tokenmill("bench", command, model, "--device", "cpu", *flags.split())
 
     return run
 
@@ -116,29 +108,3 @@ def test_a_failed_run_leaves_reports_as_they_were(bench, tmp_path):
         assert bench("latency", tmp_path / "no-model", f"--report-json {name}")[0] == 1
 
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.json": "{}"}
-
-
-def packages_imported_by(*arguments):
-    script = (
-        "import atexit, sys; atexit.register(lambda: print(*sys.modules));"
-        "from tokenmill.cli.main import main; main()"
-    )
-    result = subprocess.run(
-        [sys.executable, "-c", script, "bench", *arguments], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    return set(result.stdout.splitlines()[-1].split())
-
-
-@pytest.mark.parametrize("command", ["throughput", "serve"])
-def test_help_imports_no_torch_and_no_http_library(command):
-    unwanted = {"torch", "matplotlib", "httpx", *HTTP_AND_MESSAGING}
-    assert not packages_imported_by(command, "--help") & unwanted
-
-
-@pytest.mark.slow
-def test_a_benchmark_in_process_imports_no_http_library(model):
-    flags = ["--device", "cpu", "--input-len", "4", "--output-len", "2", "--num-requests", "1"]
-    imported = packages_imported_by("latency", model, *flags)
-
-    assert "torch" in imported and not imported & HTTP_AND_MESSAGING

@@ -20,7 +20,6 @@ from tokenmill.bench.driver import bench_sampling, draw_requests, run_requests
 from tokenmill.bench.floor import Ceilings
 from tokenmill.bench.photos import random_photos
 from tokenmill.bench.workload import RandomImages, RandomWorkload, Request
-from tokenmill.cli.main import main
 from tokenmill.errors import FileError
 from tokenmill.media.assembly import Assembly
 
@@ -39,21 +38,10 @@ def frontend(qwen):
 
 
 @pytest.fixture
-def bench(capsys, monkeypatch, tmp_path):
-    """Gives the exit code, all that was printed, and the report."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+def bench(run_bench, monkeypatch):
     ceilings = Ceilings(1e12, {"float32": 1e12, "bfloat16": 1e12})
     monkeypatch.setattr(benchmark, "measure_ceilings", lambda *_: ceilings)
-
-    def run(arguments):
-        with pytest.raises(SystemExit) as ended:
-            main(f"bench {arguments} --report-json report.json".split())
-        saved = tmp_path / "report.json"
-        report = json.loads(saved.read_text()) if saved.exists() else None
-        return ended.value.code, "".join(capsys.readouterr()), report
-
-    return run
+    return lambda arguments: run_bench(*arguments.split(maxsplit=1))
 
 
 def write_dataset(folder, *media_paths):

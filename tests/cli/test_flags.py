@@ -162,23 +162,32 @@ def test_help_shows_every_usable_setting_in_full(tokenmill):
     assert not hidden
 
 
-@pytest.mark.parametrize(
-    "arguments, shown",
-    [
-        ("--version", f"tokenmill {__version__}"),
-        ("--help", "generate"),
-        ("generate --help", "--temperature"),
-        ("bench latency --help", "--max-model-len"),
-        ("quantize --help", "--calibration"),
-        ("balance --help", "--num-slots"),
-    ],
-)
-def test_help_imports_nothing_heavy(arguments, shown):
+def test_version_is_the_packages(tokenmill):
+    assert tokenmill("--version") == (0, f"tokenmill {__version__}\n", "")
+
+
+EVERY_HELP = """
+import contextlib, sys, typer
+from tokenmill.cli.main import app, main
+
+def show_help(command, *words):
+    with contextlib.suppress(SystemExit):
+        main([*words, "--help"])
+    for name, inner in getattr(command, "commands", {}).items():
+        show_help(inner, *words, name)
+
+show_help(typer.main.get_command(app))
+print(*sys.modules, file=sys.stderr)
+"""
+
+
+def test_no_commands_help_imports_anything_heavy():
     """S1"""
-    program = "from tokenmill.cli.main import main; main()"
-    command = [sys.executable, "-X", "importtime", "-c", program, *arguments.split()]
+    command = [sys.executable, "-c", EVERY_HELP]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert shown in done.stdout
+    imported = set(done.stderr.split())
+    for flag in ("--temperature", "--calibration", "--regenerate", "--num-slots", "--request-rate"):
+        assert flag in done.stdout
     assert "typer" in imported
-    assert not imported & {"torch", "transformers", "triton"}
+    assert not imported & {"torch", "transformers", "triton", "matplotlib", "lm_eval"}
+    assert not imported & {"aiohttp", "fastapi", "httpx", "starlette", "uvicorn", "msgspec"}

@@ -5,8 +5,6 @@ import json
 import random
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 from statistics import fmean
 
@@ -361,11 +359,3 @@ def test_a_quantized_model_gets_a_head(train, tokenmill, model):
     assert tokenmill("quantize", model, "small", "--format", "nvfp4", "--no-quality").code == 0
     assert train(model="small").code == 0
     assert "quantization_config" not in Path("head/config.json").read_text()
-
-
-def test_help_imports_no_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "tokenmill", "train-draft", "--help"]
-    finished = subprocess.run(command, capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
-    assert "--regenerate" in finished.stdout and "typer" in imported
-    assert not imported & {"torch", "transformers"}

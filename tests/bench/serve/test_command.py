@@ -22,7 +22,6 @@ from tests.bench.serve.mock_server import (
     usage,
 )
 from tokenmill.bench.serve.plot import draw
-from tokenmill.cli.main import main
 
 SMALL = "--input-len 6 --output-len 3 --num-requests 4"
 SECRET = "sk-very-secret"
@@ -36,18 +35,8 @@ def mock(monkeypatch):
 
 
 @pytest.fixture
-def bench(mock, capsys, monkeypatch, tmp_path):
-    """Gives the exit code, all that was printed, and the report."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(flags, where=f"--base-url {mock.url}"):
-        with pytest.raises(SystemExit) as ended:
-            main(f"bench serve {where} --report-json report.json {flags}".split())
-        saved = tmp_path / "report.json"
-        report = json.loads(saved.read_text()) if saved.exists() else None
-        return ended.value.code, "".join(capsys.readouterr()), report
-
-    return run
+def bench(mock, run_bench):
+    return lambda flags, where=f"--base-url {mock.url}": run_bench("serve", f"{where} {flags}")
 
 
 def write_dataset(folder, *prompts):
