@@ -1,4 +1,4 @@
-"""Time the experts layer beside torch's grouped matmuls, and latent attention's decode, on a GPU.
+"""Time single layers on a GPU, beside torch's kernels: attention, latent attention and experts.
 
 PYTHONPATH=src python benchmarks/layers.py [ROW ...] [--json FILE]
 """
@@ -9,7 +9,7 @@ import argparse
 import functools
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatch
 from itertools import product
 from pathlib import Path
@@ -17,11 +17,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from rows import Result, ResultLog, attempt
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tokenmill.bench.ceilings import measure_ceilings
 from tokenmill.checkpoint.reader import RandomReader
 from tokenmill.config.settings import Settings
+from tokenmill.kernels.attention import paged_attention
+from tokenmill.kernels.attention.scoring import Scoring
+from tokenmill.kernels.attention.work import AttentionPlanner
 from tokenmill.kernels.experts.router import router_logits
 from tokenmill.kernels.experts.routing import Routing, choose_experts
 from tokenmill.kernels.fp8 import FP8
@@ -46,7 +53,6 @@ FORMATS = {
 }
 TOKENS = (1, 64, 4096)
 CACHES = {"bf16": DTYPE, "fp8": FP8}
-HEADS_AND_BATCHES = ((16, 1), (16, 64), (128, 1), (128, 64))
 CONTEXT, PAGE_SIZE = 4096, 32
 
 
@@ -70,6 +76,15 @@ def microseconds(runs: Sequence[Callable[[], object]]) -> float:
 
 def normal(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=DTYPE, device=CUDA)
+
+
+def integers(values: ArrayLike) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype=np.int32, order="C")).to(CUDA)
+
+
+@functools.cache
+def read_ceiling() -> float:
+    return measure_ceilings(CUDA, []).read
 
 
 @functools.lru_cache(maxsize=1)
@@ -104,18 +119,54 @@ def grouped_matmuls(layer: Experts, x: Tensor, rows: Tensor) -> Callable[[], obj
     return lambda: [torch._grouped_mm(*each, ends) for each in operands]
 
 
+def attention_step(
+    cache: str, decodes: int, chunk: int, context: int
+) -> tuple[Tensor, Callable[[], object]]:
+    """Llama-3.1-8B's heads, on a new cache with its pages in no order -> queries, and the run."""
+    sequences, lengths = max(decodes, 1), np.full(decodes, context, dtype=np.int32)
+    pages = sequences * context // PAGE_SIZE
+    keys, values = (normal(pages, 8, PAGE_SIZE, 128).to(CACHES[cache]) for _ in range(2))
+    kv = PagedKV(keys, values, torch.randperm(pages, device=CUDA).int().view(sequences, -1))
+    planner = AttentionPlanner(32, 8, 128, DTYPE, CUDA)
+    tables = planner.tables(lengths, [(0, chunk)] if chunk else [])
+    work = planner.work(*(integers(each) for each in ([len(t) for t in tables], *tables)))
+    rows, positions = ([0] * chunk, range(chunk)) if chunk else (range(decodes), lengths - 1)
+    places, query = TokenPlaces(integers(rows), integers(positions)), normal(len(rows), 32, 128)
+    return query, functools.partial(paged_attention, query, kv, places, work, Scoring(128**-0.5))
+
+
+def measure_decode(cache: str, sequences: int, context: int) -> Result:
+    time = microseconds([attention_step(cache, sequences, 0, context)[1] for _ in range(RUNS)])
+    read = 1e6 * sequences * context * 2 * 8 * 128 * CACHES[cache].itemsize / time
+    share = read / read_ceiling()
+    summary = f"{time:8.1f} us, {read / 1e12:.2f} TB/s, {share:.1%} of the read ceiling"
+    return {"summary": summary, "us": time, "share": share}
+
+
+def measure_prefill(cache: str, tokens: int) -> Result:
+    queries, runs = zip(
+        *(attention_step(cache, 0, tokens, tokens) for _ in range(RUNS)), strict=True
+    )
+    operands = queries[0][None].transpose(1, 2), *normal(2, 1, 8, tokens, 128)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        attend = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+        times = microseconds(runs), microseconds([functools.partial(attend, *operands)] * RUNS)
+    ours, peer = (2 * tokens**2 * 32 * 128 / time / 1e6 for time in times)
+    summary = f"{times[0]:8.1f} us, {ours:.0f} TFLOP/s; cuDNN, unpaged in bf16, {peer:.0f}"
+    return {"summary": summary, "us": times[0], "peer_us": times[1]}
+
+
 def measure_latent_decode(cache: str, heads: int, sequences: int) -> Result:
     cached, pages = CACHES[cache], sequences * CONTEXT // PAGE_SIZE
     planner = AbsorbedPlanner(
         Widths(heads, 512, 128, 64, 128), DTYPE, cached, CUDA, has_chunks=False
     )
     tables = planner.tables(np.full(sequences, CONTEXT, dtype=np.int32), [])
-    counts = torch.tensor([len(each) for each in tables], dtype=torch.int32, device=CUDA)
     shapes = planner.table_shapes(sequences, sequences, 0)
     padded = [
         np.pad(t, ((0, n - len(t)), (0, 0))) for t, (n, _) in zip(tables, shapes, strict=True)
     ]
-    work = planner.work(counts, *(torch.from_numpy(each).to(CUDA, torch.int32) for each in padded))
+    work = planner.work(integers([len(each) for each in tables]), *map(integers, padded))
     rows = torch.arange(sequences, dtype=torch.int32, device=CUDA)
     places = TokenPlaces(rows, torch.full_like(rows, CONTEXT - 1))
     queries = normal(sequences, heads, 512), normal(sequences, heads, 64)
@@ -135,17 +186,17 @@ def measure_latent_decode(cache: str, heads: int, sequences: int) -> Result:
 
 
 def all_rows() -> dict[str, Callable[[], Result]]:
-    experts = {
-        "experts/{}/{}/{}".format(*case): functools.partial(measure_experts, *case)
-        for case in product(MIXTURES, FORMATS, TOKENS)
+    kinds: list[tuple[str, Callable[..., Result], Iterable[tuple[object, ...]]]] = [
+        ("decode/{}/{}x{}", measure_decode, product(CACHES, [256], [1024])),
+        ("prefill/{}/{}", measure_prefill, product(CACHES, [2048, 8192])),
+        ("mla/{}/{}-heads/{}", measure_latent_decode, product(CACHES, [16, 128], [1, 64])),
+        ("experts/{}/{}/{}", measure_experts, product(MIXTURES, FORMATS, TOKENS)),
+    ]
+    return {
+        name.format(*case): functools.partial(measure, *case)
+        for name, measure, cases in kinds
+        for case in cases
     }
-    latent = {
-        f"mla/{cache}/{heads}-heads/{batch}": functools.partial(
-            measure_latent_decode, cache, heads, batch
-        )
-        for cache, (heads, batch) in product(CACHES, HEADS_AND_BATCHES)
-    }
-    return latent | experts
 
 
 @torch.inference_mode()
