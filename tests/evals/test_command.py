@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -217,6 +218,10 @@ def test_without_lm_eval_the_command_says_what_to_install(tokenmill, monkeypatch
     (requirement,) = project["optional-dependencies"]["eval"]
     outcome = tokenmill("eval", "./no-model", "mmlu")
     assert outcome.errors == [f"error: eval needs lm-eval: pip install '{requirement}'"]
+
+    monkeypatch.setitem(sys.modules, "lm_eval.__main__", None)
+    with pytest.raises(SystemExit, match=re.escape(outcome.errors[0])):
+        runpy.run_module("tokenmill.evals", run_name="__main__")
 
 
 @pytest.mark.slow

@@ -17,10 +17,9 @@ from tokenmill.config.files import parse_json
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.config.saving import replace_file
 from tokenmill.errors import FileError, SettingsError
+from tokenmill.evals.extra import needing_lm_eval
 from tokenmill.evals.report import format_scores
 from tokenmill.evals.tables import SUFFIXES
-
-_REQUIREMENT = "lm-eval>=0.4.13,<0.5"
 
 
 def _flag(panel: str, help: str, *names: str, **more: Any) -> Any:
@@ -101,13 +100,9 @@ def evaluate(
     inputs = [*map(Path, names), *_data_files(dataset_path), *settings_files(context)]
     check_destinations({"--report-json": report_json, "--output": output}, inputs)
 
-    try:
+    with needing_lm_eval():
         from tokenmill.evals.run import Prompting, run_evaluation  # imports torch
         from tokenmill.evals.tasks import TaskOptions
-    except ImportError as error:
-        if (error.name or "").partition(".")[0] not in ("lm_eval", "datasets"):
-            raise
-        raise SettingsError(f"eval needs lm-eval: pip install '{_REQUIREMENT}'") from None
 
     show_log_of("lm_eval", logging.WARNING)
     options = TaskOptions(

@@ -1,1 +1,1 @@
-"""Accuracy on lm-eval's tasks. Only `tables`, `layouts` and `report` import without it."""
+"""Accuracy on lm-eval's tasks. `extra`, `tables`, `layouts` and `report` import without it."""
