@@ -129,6 +129,7 @@ def test_a_body_saved_on_windows_is_read(server):
 
 def test_wrong_routes_get_openais_error_body(server):
     error_of(server.http.get("/v1/embeddings"), 404)
+    assert "base URL ends in /v1" in error_of(server.post("/chat/completions"), 404)
     error_of(server.http.get(COMPLETIONS), 405)
 
 

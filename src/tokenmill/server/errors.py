@@ -12,6 +12,7 @@ from tokenmill.errors import EngineError, RequestError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _LONGEST_MESSAGE = 2000  # a chat template may quote a whole conversation
+_NO_ROUTE = "no such route; a client's base URL ends in /v1, and /openapi.json lists the routes"
 
 
 class ApiError(Exception):
@@ -32,6 +33,8 @@ class ApiError(Exception):
         match error:
             case ApiError():
                 return error
+            case HTTPException(status_code=404):
+                return ApiError(404, _NO_ROUTE)
             case HTTPException():
                 return ApiError(error.status_code, error.detail, headers=error.headers)
             case OutputError():
