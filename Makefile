@@ -2,11 +2,12 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN := .venv/bin
+RUNNABLE := .venv/runnable
 INSTALLED := .venv/installed
 
 .PHONY: run test test-slow lint
 
-run: $(INSTALLED)
+run: $(RUNNABLE)
 	$(BIN)/tokenmill generate $(MODEL) "$(PROMPT)" --chat --temperature 0 --max-tokens 128
 
 test: $(INSTALLED)
@@ -21,7 +22,16 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(INSTALLED): pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable ".[dev]"
+$(RUNNABLE): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable .
 	touch $@
+
+$(INSTALLED): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable ".[dev]"
+	touch $@ $(RUNNABLE)
+
+# Checked first, as an environment keeps the interpreter that made it.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "tokenmill needs Python 3.11 or newer; name one, as in: make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
