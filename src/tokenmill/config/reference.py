@@ -23,7 +23,9 @@ _INTRODUCTION = f"""\
 A setting has one name as a keyword of `LLM`, as a key in a YAML file and, with dashes, as a flag.
 
 ```python
-LLM("Qwen/Qwen3-8B", max_model_len=8192, enable_prefix_caching=False)
+from tokenmill import LLM
+
+llm = LLM("Qwen/Qwen3-8B", max_model_len=8192, enable_prefix_caching=False)
 ```
 
 ```sh
