@@ -13,28 +13,20 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
-from tokenmill.autodeploy.choice import choose_factory, settle_model_impl
 from tokenmill.config.settings import Settings
+from tokenmill.engine.blueprint import Blueprint
 from tokenmill.engine.guide_maker import GuideMaker
-from tokenmill.engine.info import EngineInfo
 from tokenmill.engine.masks import Constrained, Failure, Masks, describe_fault
 from tokenmill.engine.report import StepReport
-from tokenmill.errors import SettingsError
-from tokenmill.media.recipes import load_recipe
-from tokenmill.models.cost import ModelCost, format_name
-from tokenmill.models.formats import weight_format
 from tokenmill.parallel.ranks import ALONE, Ranks
-from tokenmill.runner.device import check_machine, choose_dtype, device_name
-from tokenmill.runner.drafting.plan import DraftPlan
+from tokenmill.runner.device import check_machine
 from tokenmill.runner.encoder import PictureTooLargeError
 from tokenmill.runner.memory import is_out_of_memory
 from tokenmill.runner.results import PendingResult
 from tokenmill.runner.sampler import TokenMasks
-from tokenmill.runner.startup import start_runner
 from tokenmill.runner.timing import PhaseTimer
 from tokenmill.scheduler.news import SchedulerStats
 from tokenmill.scheduler.plan import Step, StepPlan
-from tokenmill.scheduler.scheduler import Scheduler
 from tokenmill.scheduler.sequence import SequenceSpec
 from tokenmill.text.grammar import Grammars
 
@@ -66,39 +58,15 @@ class Engine:
         announce: Callable[[Step], None] | None = None,
     ) -> None:
         assert ranks.count == settings.tensor_parallel_size
-        self._is_alone, timer = ranks is ALONE, timer or PhaseTimer()
-        self._device = device = check_machine(settings)
-        settings = settle_model_impl(source, config, settings)
-        factory = choose_factory(source, config, settings)
-        drafts = DraftPlan(config, settings) if settings.speculation else None
-        dtype = choose_dtype(settings.dtype, config.dtype, device)
-        recipe = load_recipe(source, config, settings) if isinstance(source, Path) else None
+        self._device = check_machine(settings)
+        blueprint = Blueprint(source, config, settings)
         all_ids = config.get_text_config().vocab_size
         vocab_size = min(vocab_size or all_ids, all_ids)
-        try:
-            with self._on_device():
-                model = factory, recipe, settings, device, dtype, vocab_size
-                started = start_runner(*model, timer, ranks, announce, drafts)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            raise SettingsError(
-                f"the model does not fit in the free memory of {device_name(device)}: use FP8, or "
-                "lower kv_cache_memory_bytes, max_num_seqs or max_num_batched_tokens"
-            ) from error
-
-        self._runner, layout, capacity = started.runner, started.layout, started.runner.capacity
-        self._scheduler = Scheduler(
-            num_pages=capacity.num_pages,
-            page_size=layout.page_size,
-            windows=layout.windows,
-            max_num_seqs=capacity.max_num_seqs,
-            max_num_batched_tokens=capacity.max_num_batched_tokens,
-            enable_prefix_caching=settings.enable_prefix_caching,
-            feature_room=self._runner.encoder.plan.room if self._runner.encoder else None,
-            depths=drafts.depths() if drafts else None,
-            sees_next_token=layout.draft is not None,
-        )
+        with self._on_device():
+            self._runner, self._scheduler, self.info = blueprint.build(
+                self._device, vocab_size, timer or PhaseTimer(), ranks, announce
+            )
+        self._is_alone = ranks is ALONE
         self._holds_up_others = settings.enable_attention_dp and not self._is_alone
         self._overlap = settings.async_scheduling
         self._in_flight: tuple[StepPlan, PendingResult] | None = None
@@ -107,21 +75,6 @@ class Engine:
         self._failures: list[Failure] = []  # not yet reported
         # Sequences that share an image share its pages, so the cache would not bound their copies.
         self._pixels: WeakValueDictionary[bytes, np.ndarray] = WeakValueDictionary()
-        self.info = EngineInfo(
-            device=str(device),
-            device_name=device_name(device),
-            dtype=format_name(dtype),
-            weight_format=weight_format(self._runner.model),
-            kv_cache_format=format_name(layout.widest.dtype),
-            max_model_len=capacity.max_model_len,
-            vocab_size=all_ids,
-            max_num_seqs=capacity.max_num_seqs,
-            max_num_batched_tokens=capacity.max_num_batched_tokens,
-            kv_cache_tokens=capacity.num_pages * layout.page_size // len(layout.groups),
-            memory_budget_bytes=started.memory_budget,
-            cost=ModelCost.of(self._runner.model),
-            speculation=str(drafts) if drafts else None,
-        )
         logger.info("%s", self.info)
 
     def add(self, spec: SequenceSpec) -> None:

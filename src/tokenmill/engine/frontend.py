@@ -11,12 +11,14 @@ from functools import partial
 from typing import Any
 
 from tokenmill.config.sampling import SamplingParams
+from tokenmill.config.settings import Settings
 from tokenmill.engine.handle import RequestHandle
-from tokenmill.engine.prompts import PreparedRequest, Preparer, Prompt
+from tokenmill.engine.prompts import PreparedRequest, Prompt
 from tokenmill.engine.request import Request
 from tokenmill.engine.router import Router
 from tokenmill.engine.sequencer import Sequencer, each_choice
 from tokenmill.engine.thread import EngineThread, Steppable
+from tokenmill.engine.traits import ModelTraits
 from tokenmill.engine.visuals.commission import Outcome
 from tokenmill.engine.visuals.studio import Studio
 from tokenmill.errors import RequestError
@@ -24,6 +26,7 @@ from tokenmill.runner.timing import PhaseTimer
 from tokenmill.scheduler.news import SchedulerStats
 from tokenmill.scheduler.sequence import SequenceSpec
 from tokenmill.text.chat import Message
+from tokenmill.text.grammar import Grammars
 from tokenmill.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -35,16 +38,17 @@ class Frontend:
     def __init__(
         self,
         engine: Steppable,
+        traits: ModelTraits,
         tokenizer: Tokenizer | None,
-        preparer: Preparer,
-        sequencer: Sequencer,
+        grammars: Grammars | None,
+        settings: Settings,
         timer: PhaseTimer,
     ) -> None:
         self.info = engine.info
         self.tokenizer = tokenizer
-        self.preparer = preparer
+        self.preparer = traits.preparer(tokenizer, grammars, settings, self.info.max_model_len)
         self.timer = timer
-        self._sequencer = sequencer
+        self._sequencer = Sequencer(traits.eos_ids, settings.seed)
         # Neither the thread nor the router may refer back to this object, or it is never dropped.
         self._router = Router(tokenizer)
         self._thread = EngineThread(engine, self._router)

@@ -8,9 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenmill.autodeploy.choice import (
-    choose_factory,
-    settle_model_impl,
-    uses_autodeploy,
     without_origin,
 )
 from tokenmill.checkpoint.config import load_config
@@ -18,14 +15,13 @@ from tokenmill.checkpoint.generation import GenerationConfig, load_generation_co
 from tokenmill.checkpoint.hub import locate
 from tokenmill.config.sampling import MAX_EOS_IDS, SamplingParams
 from tokenmill.config.settings import Settings
+from tokenmill.engine.blueprint import Blueprint
 from tokenmill.engine.core import Engine
 from tokenmill.engine.frontend import Frontend
-from tokenmill.engine.sequencer import Sequencer
 from tokenmill.engine.traits import ModelTraits
 from tokenmill.errors import ModelError, RequestError, SettingsError
-from tokenmill.media.recipes import load_recipe, pack_recipe
+from tokenmill.media.recipes import pack_recipe
 from tokenmill.runner.device import check_machine
-from tokenmill.runner.drafting.plan import DraftPlan
 from tokenmill.runner.timing import PhaseTimer
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -60,13 +56,12 @@ class Startup:
 
             source, config = model, held.config_of(model, settings)
             generation = held.generation_config_of(model, config)
-        self._source, self.config = source, config
-        self._settings = settings = settle_model_impl(source, config, settings)
-        self.drafts = self._check_model(settings)
+        self._source, self.config, self._settings = source, config, settings
+        blueprint = self._check_model(settings)
+        self.drafts, recipe = blueprint.drafts, blueprint.recipe
         sampling_defaults = _sampling_defaults(generation, settings)
-        recipe = load_recipe(source, config, settings) if isinstance(source, Path) else None
         timer.mark("config")
-        if uses_autodeploy(config, settings):
+        if not blueprint.is_native:
             from tokenmill.engine.trial import ensure_tried  # takes seconds to import
 
             ensure_tried(without_origin(config), settings.trust_remote_code)
@@ -124,23 +119,17 @@ class Startup:
             with suppress(RequestError):  # such requests will be told
                 self.grammars.load_vocabulary()
 
-    def _check_model(self, settings: Settings) -> DraftPlan | None:
-        # The engine's own factory will say the same.
+    def _check_model(self, settings: Settings) -> Blueprint:
+        # The engine's own blueprint will say the same.
         with _muted("tokenmill.quant"), _muted("tokenmill.models"), _muted("tokenmill.balance"):
-            choose_factory(self._source, self.config, settings)
-            return DraftPlan(self.config, settings) if settings.speculation else None
+            return Blueprint(self._source, self.config, settings)
 
 
 def start(model: "str | PreTrainedModel", settings: Settings, timer: PhaseTimer) -> Frontend:
     """An engine in a thread of this process."""
     startup = Startup(model, settings, timer)
-    engine, traits, tokenizer = startup.load_engine(), startup.traits, startup.tokenizer
     frontend = Frontend(
-        engine,
-        tokenizer,
-        traits.preparer(tokenizer, startup.grammars, settings, engine.info.max_model_len),
-        Sequencer(traits.eos_ids, settings.seed),
-        timer,
+        startup.load_engine(), startup.traits, startup.tokenizer, startup.grammars, settings, timer
     )
     timer.mark("engine thread")
     logger.info("ready in %s", timer.summary())

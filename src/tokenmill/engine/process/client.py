@@ -37,7 +37,6 @@ from tokenmill.engine.process.specs import PackedSpecs
 from tokenmill.engine.ranks.link import Link
 from tokenmill.engine.ranks.torchrun import leave_if_follower
 from tokenmill.engine.report import StepReport
-from tokenmill.engine.sequencer import Sequencer
 from tokenmill.errors import SettingsError, TokenmillError
 from tokenmill.runner.timing import PhaseTimer
 from tokenmill.scheduler.news import SchedulerStats
@@ -64,14 +63,7 @@ def start(model: str, settings: Settings, timer: PhaseTimer) -> Frontend:
         timer.mark("tokenizer")
         engine.info = engine.wait_for(Ready).info
         timer.mark("ranks")
-        grammars = traits.grammars(tokenizer)
-        frontend = Frontend(
-            engine,
-            tokenizer,
-            traits.preparer(tokenizer, grammars, settings, engine.info.max_model_len),
-            Sequencer(traits.eos_ids, settings.seed),
-            timer,
-        )
+        frontend = Frontend(engine, traits, tokenizer, traits.grammars(tokenizer), settings, timer)
     except BaseException:
         engine.kill()
         raise
