@@ -8,15 +8,9 @@ import pytest
 
 from tokenmill import SamplingParams
 from tokenmill.engine.process import inbox
-from tokenmill.engine.process.messages import (
-    Abort,
-    AddEach,
-    Command,
-    Unpacker,
-    pack,
-    pack_in_pieces,
-)
+from tokenmill.engine.process.messages import Abort, AddEach, Command
 from tokenmill.engine.process.specs import PackedSpecs
+from tokenmill.engine.process.wire import Unpacker, pack, pack_in_pieces
 from tokenmill.engine.sequencer import each_choice
 from tokenmill.media.pictures import Media, Picture
 from tokenmill.scheduler.sequence import SequenceSpec

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from tokenmill import SamplingParams
-from tokenmill.engine.process.messages import AddEach, Unpacker, pack
+from tokenmill.engine.process.messages import AddEach
 from tokenmill.engine.process.specs import PackedSpecs
+from tokenmill.engine.process.wire import Unpacker, pack
 from tokenmill.engine.sequencer import each_choice
 from tokenmill.scheduler.sequence import SequenceSpec
 from tokenmill.text.constraint import Constraint

@@ -1,13 +1,13 @@
 """The masks of a step's constrained sequences. A fault in one of them is that sequence's alone."""
 
 import logging
-import os
 from collections.abc import Iterable
 
 import numpy as np
 from llguidance import LLExecutor
 from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
+from tokenmill.engine.cores import count_cores
 from tokenmill.engine.guide import Bits, Guide
 from tokenmill.errors import RequestError
 from tokenmill.kernels.launch import cdiv
@@ -139,5 +139,4 @@ def describe_fault(fault: BaseException) -> str:
 
 def _spare_cores() -> int:
     """Half of this process's, as the front end and the compiling of grammars need some too."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min((cores or 1) // 2, _MOST_THREADS)
+    return min(count_cores() // 2, _MOST_THREADS)

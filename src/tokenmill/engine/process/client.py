@@ -16,6 +16,7 @@ from tokenmill.engine.frontend import Frontend
 from tokenmill.engine.info import EngineInfo
 from tokenmill.engine.process import pulse
 from tokenmill.engine.process.lifetime import Child
+from tokenmill.engine.process.link import Link
 from tokenmill.engine.process.logs import show_entry, show_trace
 from tokenmill.engine.process.messages import (
     Abort,
@@ -34,7 +35,6 @@ from tokenmill.engine.process.messages import (
     Stepped,
 )
 from tokenmill.engine.process.specs import PackedSpecs
-from tokenmill.engine.ranks.link import Link
 from tokenmill.engine.ranks.torchrun import leave_if_follower
 from tokenmill.engine.report import StepReport
 from tokenmill.errors import SettingsError, TokenmillError

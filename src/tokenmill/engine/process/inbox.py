@@ -4,8 +4,8 @@ import select
 import time
 from collections.abc import Iterator
 
+from tokenmill.engine.process.link import Link
 from tokenmill.engine.process.messages import Command
-from tokenmill.engine.ranks.link import Link
 
 _TURN_S = 0.02  # some 20 MB; the longest that running requests wait for another's images
 

@@ -22,10 +22,9 @@ from tokenmill.engine.process.messages import (
     Ready,
     Start,
     Stepped,
-    Unpacker,
-    pack_in_pieces,
 )
 from tokenmill.engine.process.specs import PackedSpecs
+from tokenmill.engine.process.wire import Unpacker, pack_in_pieces
 from tokenmill.engine.traits import ModelTraits
 from tokenmill.errors import EngineError
 from tokenmill.scheduler.sequence import SequenceSpec

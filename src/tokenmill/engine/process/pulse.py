@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from tokenmill.engine.process.link import Link
 from tokenmill.engine.process.messages import Beat
-from tokenmill.engine.ranks.link import Link
 
 T = TypeVar("T")
 

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 from tokenmill.config.settings import Settings
 from tokenmill.engine.process.lifetime import Process, run_module, socket_pair
+from tokenmill.engine.process.link import Link
 from tokenmill.engine.process.logs import MergedLog, forward_log
 from tokenmill.engine.process.messages import Failed, Logged
 from tokenmill.engine.ranks.joining import check_enough_gpus, fetch_once_a_machine, join
-from tokenmill.engine.ranks.link import Link
 from tokenmill.engine.ranks.lockstep import lead
 from tokenmill.engine.ranks.meeting import Sockets, check_versions, gather_followers
 from tokenmill.engine.ranks.messages import Assignment, FromFollower, Source

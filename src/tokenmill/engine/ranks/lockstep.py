@@ -15,10 +15,10 @@ from transformers import PreTrainedConfig
 
 from tokenmill.config.settings import Settings
 from tokenmill.engine.core import GRAMMAR_WAIT_S, Engine
-from tokenmill.engine.process.messages import Message, pack
+from tokenmill.engine.process.link import Link
 from tokenmill.engine.process.specs import PackedSpecs
+from tokenmill.engine.process.wire import Message, pack
 from tokenmill.engine.ranks.dealer import Dealer
-from tokenmill.engine.ranks.link import Link
 from tokenmill.engine.report import StepReport
 from tokenmill.parallel.ranks import Ranks
 from tokenmill.runner.timing import PhaseTimer

@@ -5,9 +5,11 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from tokenmill.engine.process.messages import Beat, Close, Failed, Logged, Message
+from tokenmill.engine.process.link import Link
+from tokenmill.engine.process.messages import Beat, Close, Failed, Logged
+from tokenmill.engine.process.wire import Message
 
-_WAITS_FOR_RANKS = {"tokenmill.engine.ranks.link", "tokenmill.parallel.group"}
+_WAITS_FOR_RANKS = {Link.__module__, "tokenmill.parallel.group"}
 
 
 class Source(Message):

@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 
 from tokenmill.engine.process import pulse
 from tokenmill.engine.process.lifetime import Process, describe_exit
+from tokenmill.engine.process.link import Link
 from tokenmill.engine.process.logs import MergedLog
-from tokenmill.engine.process.messages import Beat, Close, Failed, Logged, Message
-from tokenmill.engine.ranks.link import Link
+from tokenmill.engine.process.messages import Beat, Close, Failed, Logged
+from tokenmill.engine.process.wire import Message
 from tokenmill.engine.ranks.messages import FromFollower, Progress, busy_at
 
 # A step that takes so long will never end.

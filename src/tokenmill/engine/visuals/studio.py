@@ -2,12 +2,12 @@
 
 import heapq
 import itertools
-import os
 import threading
 from collections import Counter
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 
+from tokenmill.engine.cores import count_cores
 from tokenmill.engine.request import Request
 from tokenmill.engine.visuals.commission import Commission, Deliver, Part
 from tokenmill.engine.visuals.sketch import Sketch
@@ -117,5 +117,4 @@ def _has_wanted(line: _Line) -> bool:
 
 
 def count_painters() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max(cores or 1, 2), _MOST_PAINTERS)
+    return min(max(count_cores(), 2), _MOST_PAINTERS)

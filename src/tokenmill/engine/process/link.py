@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from tokenmill.engine.process.messages import Message, Unpacker, pack
+from tokenmill.engine.process.wire import Message, Unpacker, pack
 
 T = TypeVar("T")
 
