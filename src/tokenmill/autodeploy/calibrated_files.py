@@ -16,7 +16,7 @@ from tokenmill.autodeploy.names import EMBEDDING, OUTPUT
 from tokenmill.autodeploy.quantizers import has_constant_amax, is_calibrated
 from tokenmill.autodeploy.shared_inputs import SharedInputs
 from tokenmill.checkpoint.reader import PLAIN_FLOATS
-from tokenmill.checkpoint.tensors import TensorFiles
+from tokenmill.checkpoint.tensors import Tensors
 from tokenmill.errors import ModelError
 from tokenmill.kernels.fp4 import BLOCK, FP4_MAX, quantize_fp4_reference
 from tokenmill.kernels.fp8 import FP8, FP8_MAX, SMALLEST_SCALE
@@ -32,11 +32,11 @@ class _Entry:
     make: Callable[[], Tensor]
 
 
-class CalibratedFiles(TensorFiles):
+class CalibratedFiles(Tensors):
     """A matrix is quantized when it is read, on `device`. Experts appear one by one."""
 
     def __init__(
-        self, floats: TensorFiles, calibration: Calibration, stock: Any, device: torch.device
+        self, floats: Tensors, calibration: Calibration, stock: Any, device: torch.device
     ) -> None:
         self.folder, self._floats, self._device = floats.folder, floats, device
         self._states, self._matrices = calibration.states, calibration.matrices

@@ -26,7 +26,7 @@ from tokenmill.autodeploy.skeleton import (
 )
 from tokenmill.autodeploy.wiring import find_sites
 from tokenmill.checkpoint.reader import CheckpointReader, RandomReader, WeightReader
-from tokenmill.checkpoint.tensors import TensorFiles
+from tokenmill.checkpoint.tensors import TensorFiles, Tensors
 from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError, SettingsError
 from tokenmill.layers.weights import Weights
@@ -82,7 +82,7 @@ class AutoFactory(ModelFactory):
                 _account_for(reader, expected)
                 return model
 
-    def _open(self, stock: Any, device: torch.device) -> TensorFiles:
+    def _open(self, stock: Any, device: torch.device) -> Tensors:
         source = self._source
         stored = TensorFiles(source) if isinstance(source, Path) else ModelTensors(source)
         files = RenamedFiles(stored, stock)

@@ -10,15 +10,15 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from tokenmill.autodeploy.skeleton import name_of
-from tokenmill.checkpoint.tensors import TensorFiles
+from tokenmill.checkpoint.tensors import Tensors
 
 EMBEDDING, OUTPUT = "model.embed_tokens", "lm_head"  # as `load_vocabulary` looks for them
 
 
-class RenamedFiles(TensorFiles):
+class RenamedFiles(Tensors):
     """Conv1D's weights, which have their inputs first, appear as a linear layer's."""
 
-    def __init__(self, files: TensorFiles, model: Any) -> None:
+    def __init__(self, files: Tensors, model: Any) -> None:
         self.folder, self._inner = files.folder, files
         ends = {
             name_of(model, model.get_input_embeddings()): EMBEDDING,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokenmill.checkpoint.cut import Cut
 from tokenmill.checkpoint.stacks import Unstacked
-from tokenmill.checkpoint.tensors import TensorFiles
+from tokenmill.checkpoint.tensors import Tensors
 from tokenmill.errors import ModelError
 from tokenmill.kernels.fp8 import FP8_MAX
 from tokenmill.kernels.transfer import copy_into
@@ -63,7 +63,7 @@ class WeightReader(ABC):
 class CheckpointReader(WeightReader):
     def __init__(
         self,
-        files: TensorFiles,
+        files: Tensors,
         device: torch.device,
         dtype: torch.dtype,
         on_bytes: Callable[[int], object],

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tokenmill.checkpoint.tensors import TensorFiles
+from tokenmill.checkpoint.tensors import Tensors
 from tokenmill.errors import ModelError
 
 # The roles whose names in a stack are not just the role's own, after an underscore.
@@ -37,7 +37,7 @@ class Share:
     expert: int
     part: int
 
-    def read(self, files: TensorFiles, name: str) -> Tensor:
+    def read(self, files: Tensors, name: str) -> Tensor:
         """Of the stack's tensor `name`. All experts may share a scale, as may the parts of one."""
         stack, shape = self.stack, files.shape(name)
         if math.prod(shape) == 1:
@@ -63,7 +63,7 @@ class Share:
 class Unstacked:
     """Tensors go by `module.role`, whether the files hold them so or as a slice of a stack."""
 
-    def __init__(self, files: TensorFiles) -> None:
+    def __init__(self, files: Tensors) -> None:
         self.files = files
         self._shares: dict[str, Share] = {}
 
@@ -87,7 +87,7 @@ class Unstacked:
         return name if share is None else share.stack.tensor(name.rpartition(".")[2])
 
     def read(self, name: str) -> Tensor:
-        """As `TensorFiles.read`."""
+        """As `Tensors.read`."""
         if (share := self.share_of(name)) is None:
             return self.files.read(name)
         return share.read(self.files, self.stored_name(name))

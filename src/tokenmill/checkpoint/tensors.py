@@ -1,6 +1,7 @@
 """A checkpoint's tensors by name, read a slice at a time."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Set as AbstractSet
 from contextlib import ExitStack
 from pathlib import Path
@@ -34,7 +35,47 @@ _DTYPES = {
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class TensorFiles:
+class Tensors(ABC):
+    """Tensors by name, wherever they lie."""
+
+    folder: Path  # what errors call their place
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(math.prod(self.shape(name)) * self.dtype(name).itemsize for name in self.names)
+
+    @property
+    @abstractmethod
+    def names(self) -> AbstractSet[str]: ...
+
+    @abstractmethod
+    def dtype(self, name: str) -> torch.dtype: ...
+
+    @abstractmethod
+    def shape(self, name: str) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
+        """`tensor[index]`. It may be a view of a mapped file: copy it to keep it."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def _check_present(self, name: str) -> None:
+        if name not in self:
+            raise ModelError(f"the checkpoint in {self.folder} has no tensor {name}")
+
+
+class TensorFiles(Tensors):
     """The safetensors files of a folder. Opening checks all of them and reads only headers."""
 
     def __init__(self, folder: Path) -> None:
@@ -49,25 +90,12 @@ class TensorFiles:
                 self._file_of |= dict.fromkeys(names, file)
             self._files = files.pop_all()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def close(self) -> None:
         self._files.close()
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.names
 
     @property
     def names(self) -> AbstractSet[str]:
         return self._file_of.keys()
-
-    @property
-    def total_bytes(self) -> int:
-        return sum(math.prod(self.shape(name)) * self.dtype(name).itemsize for name in self.names)
 
     def dtype(self, name: str) -> torch.dtype:
         code = self._file(name).get_slice(name).get_dtype()
@@ -79,7 +107,6 @@ class TensorFiles:
         return tuple(self._file(name).get_slice(name).get_shape())
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
-        """`tensor[index]` on the CPU. It may be a view of the mapped file: copy it to keep it."""
         file = self._file(name)
         tensor: Tensor = file.get_slice(name)[index] if index else file.get_tensor(name)
         return tensor
@@ -88,13 +115,9 @@ class TensorFiles:
         self._check_present(name)
         return self._file_of[name]
 
-    def _check_present(self, name: str) -> None:
-        if name not in self:
-            raise ModelError(f"the checkpoint in {self.folder} has no tensor {name}")
 
-
-class HeldTensors(TensorFiles):
-    """Tensors that are in memory already. `folder` is what errors call their place."""
+class HeldTensors(Tensors):
+    """Tensors that are in memory already."""
 
     def __init__(self, folder: Path, tensors: dict[str, Tensor]) -> None:
         self.folder, self._tensors = folder, tensors

@@ -17,7 +17,7 @@ from tokenmill.balance.placement import first_placement
 from tokenmill.balance.seating import NO_SEATINGS, Seating, Slots
 from tokenmill.checkpoint.layout import MODELOPT_STATE
 from tokenmill.checkpoint.reader import CheckpointReader, WeightReader
-from tokenmill.checkpoint.tensors import TensorFiles
+from tokenmill.checkpoint.tensors import Tensors
 from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError
 from tokenmill.layers.weights import Weights
@@ -117,9 +117,7 @@ def has_saved_quantizers(folder: Path, whole: PreTrainedConfig) -> bool:
 
 
 @contextmanager
-def reading(
-    files: TensorFiles, device: torch.device, dtype: torch.dtype
-) -> Iterator[CheckpointReader]:
+def reading(files: Tensors, device: torch.device, dtype: torch.dtype) -> Iterator[CheckpointReader]:
     """With a progress bar, on a terminal only. It closes the files."""
     bar = partial(tqdm, desc="Loading weights", unit="B", unit_scale=True, leave=False)
     with files, bar(total=files.total_bytes, disable=None) as progress:
@@ -127,7 +125,7 @@ def reading(
         yield CheckpointReader(files, device, dtype, progress.update)
 
 
-def _check_no_lone_ranges(files: TensorFiles) -> None:
+def _check_no_lone_ranges(files: Tensors) -> None:
     ranges = [name for name in files.names if name.endswith("_quantizer._amax")]
     if ranges and not any(name.endswith("weight_scale") for name in files.names):
         raise ModelError(
