@@ -137,6 +137,20 @@ def test_longrope_has_one_set_of_factors_for_all_sequences(tmp_path, asked, cont
     assert_as_transformers(folder, answers)
 
 
+def test_a_model_that_picks_its_own_longrope_scale_takes_the_long_one(tmp_path):
+    """PhiMoE picks by the step's last position, so a long neighbour could change an answer."""
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 32, "rope_theta": 1e4}
+    rope |= {"short_factor": [1.5] * 64, "long_factor": [4.0] * 64}
+    rope |= {"short_mscale": 1.0, "long_mscale": 1.3}
+    folder = write_architecture(tmp_path, "phimoe", rope_parameters=rope)
+    with start_deployed(folder, max_model_len=64) as engine:
+        answers = answer_all(engine)
+    config = AutoConfig.from_pretrained(folder)
+    config.rope_parameters |= {"short_factor": [4.0] * 64, "short_mscale": 1.3}
+    config.save_pretrained(folder)
+    assert_as_transformers(folder, answers)
+
+
 @pytest.mark.parametrize(
     "changes, message",
     [

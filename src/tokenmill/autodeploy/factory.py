@@ -15,7 +15,7 @@ from tokenmill.autodeploy.held import ModelTensors, check_runs_as
 from tokenmill.autodeploy.mixtures import MixtureSite
 from tokenmill.autodeploy.model import DeployedModel
 from tokenmill.autodeploy.names import RenamedFiles
-from tokenmill.autodeploy.positions import context_of, pin_frequencies
+from tokenmill.autodeploy.positions import context_of, pin_frequencies, with_one_longrope
 from tokenmill.autodeploy.quantizers import States, saved_states, states_in_memory
 from tokenmill.autodeploy.skeleton import (
     build_skeleton,
@@ -71,8 +71,9 @@ class AutoFactory(ModelFactory):
         sees: bool,
     ) -> CausalLM:
         with refusing(self._whole):
-            stock = _skeleton(self._whole, dtype, self._settings)
-            pin_frequencies(stock, self.longest_context)
+            config = with_one_longrope(self._whole, self.longest_context)
+            stock = _skeleton(config, dtype, self._settings)
+            pin_frequencies(stock)
             if self._settings.load_format == "dummy":
                 random = RandomReader(device, dtype, self._settings.seed or 0)
                 return DeployedModel(stock, place(random), self.longest_context)

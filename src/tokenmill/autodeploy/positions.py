@@ -1,11 +1,11 @@
 """How long a context a model takes, and RoPE that does not change with the length."""
 
 import logging
+from copy import deepcopy
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tokenmill.layers.rope import longest_context
 
@@ -25,7 +25,23 @@ def context_of(config: PreTrainedConfig, asked: int | None) -> int:
     return next((length for length in stated if length and length > 0), _UNSTATED_CONTEXT)
 
 
-def pin_frequencies(model: nn.Module, context: int) -> None:
+def with_one_longrope(config: PreTrainedConfig, context: int) -> PreTrainedConfig:
+    """For a long context, the long values stand in for the short ones, whichever a model picks."""
+    if context <= (short := _short_context(config.get_text_config()) or context):
+        return config
+    logger.warning(
+        "max_model_len is above %d, so LongRoPE's long factors apply to every sequence; "
+        "transformers uses the short ones up to that length",
+        short,
+    )
+    config = deepcopy(config)
+    for rope in _longropes(config.get_text_config()):
+        names = [key.removeprefix("long_") for key in rope if key.startswith("long_")]
+        rope.update({f"short_{name}": rope[f"long_{name}"] for name in names})
+    return config
+
+
+def pin_frequencies(model: nn.Module) -> None:
     """Otherwise the longest sequence of a step would choose them for all, and outdate the cache.
 
     Dynamic RoPE is plain up to `max_position_embeddings`, which is the most that is served.
@@ -33,30 +49,22 @@ def pin_frequencies(model: nn.Module, context: int) -> None:
     modules: list[Any] = [each for each in model.modules() if hasattr(each, "rope_type")]
     for module in modules:
         if isinstance(module.rope_type, dict):
-            module.rope_type = {
-                layers: _pin(module, kind, context, layers)
-                for layers, kind in module.rope_type.items()
-            }
+            module.rope_type = {layers: _pinned(kind) for layers, kind in module.rope_type.items()}
         else:
-            module.rope_type = _pin(module, module.rope_type, context, None)
+            module.rope_type = _pinned(module.rope_type)
 
 
-def _pin(module: Any, kind: str, context: int, layers: str | None) -> str:
-    if kind == "longrope" and context > (short := _short_context(module.config) or context):
-        own = {"layer_type": layers} if layers else {}
-        frequencies, _ = ROPE_INIT_FUNCTIONS[kind](module.config, seq_len=context, **own)
-        setattr(module, f"{layers}_inv_freq" if layers else "inv_freq", frequencies)
-        logger.warning(
-            "max_model_len is above %d, so LongRoPE's long factors apply to every sequence; "
-            "transformers uses the short ones up to that length",
-            short,
-        )
+def _pinned(kind: str) -> str:
     return "default" if kind == "longrope" or "dynamic" in kind else kind
 
 
 def _short_context(config: PreTrainedConfig) -> int | None:
-    rope = getattr(config, "rope_parameters", None) or {}
-    for each in (rope, *rope.values()):
-        if isinstance(each, dict) and each.get("rope_type") == "longrope":
-            return int(each["original_max_position_embeddings"])
-    return None
+    ropes = _longropes(config)
+    return int(ropes[0]["original_max_position_embeddings"]) if ropes else None
+
+
+def _longropes(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    """The model's parameters, or those of each kind of layer."""
+    whole = getattr(config, "rope_parameters", None) or {}
+    ropes = (each for each in (whole, *whole.values()) if isinstance(each, dict))
+    return [each for each in ropes if each.get("rope_type") == "longrope"]
