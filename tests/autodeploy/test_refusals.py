@@ -120,6 +120,15 @@ def test_a_branch_on_the_data_is_not_frozen(phi3, monkeypatch, caplog, device):
     assert "runs unexported" in caplog.text and "data-dependent" in caplog.text
 
 
+def test_a_model_that_counts_its_tokens_never_runs_unexported(tmp_path, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("only at the real size")
+
+    monkeypatch.setattr("tokenmill.autodeploy.model.export_body", fail)
+    with pytest.raises(ModelError, match="numbers its tokens itself"):
+        start_deployed(write_architecture(tmp_path, "bart"))
+
+
 @pytest.mark.parametrize("asked, context", [(None, 48), (64, 64)])
 def test_longrope_has_one_set_of_factors_for_all_sequences(tmp_path, asked, context, caplog):
     """With the long ones, the reference is told that every sequence is long."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from tokenmill.autodeploy.attention import AttentionSite
 from tokenmill.autodeploy.graph import TRACED_TOKENS, bind, export_body, waits_for_device
+from tokenmill.autodeploy.positions import CountingWatch
 from tokenmill.autodeploy.sites import Site
 from tokenmill.autodeploy.skeleton import (
     decoder_of,
@@ -63,7 +64,8 @@ class DeployedModel(CausalLM):
 
         positions = torch.arange(TRACED_TOKENS, device=weights.reader.device)
         inputs = self.embed_tokens.weight.new_ones(TRACED_TOKENS, hidden), positions
-        with running_their_code("running it on a flat batch"):
+        counting = CountingWatch(TRACED_TOKENS)
+        with running_their_code("running it on a flat batch"), counting:
             body(*inputs)
         _check_attention(board.sites)
 
@@ -76,6 +78,8 @@ class DeployedModel(CausalLM):
             self.fits_in_graphs = not waits_for_device(graph)
             bind(graph, load)
             run = graph.forward
+        elif counting.has_counted:  # the trial's copy may have been exported, and so have passed
+            raise ModelError("it numbers its tokens itself, which only an export can mend")
         else:
             self.fits_in_graphs = False
             board.layers = list(map(load, board.sites))

@@ -1,10 +1,12 @@
-"""How long a context a model takes, and RoPE that does not change with the length."""
+"""How long a context a model takes, and positions that do not depend on the rest of a step."""
 
 import logging
 from copy import deepcopy
 from typing import Any
 
+import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
 
 from tokenmill.layers.rope import longest_context
@@ -52,6 +54,18 @@ def pin_frequencies(model: nn.Module) -> None:
             module.rope_type = {layers: _pinned(kind) for layers, kind in module.rope_type.items()}
         else:
             module.rope_type = _pinned(module.rope_type)
+
+
+class CountingWatch(TorchFunctionMode):
+    """Notices a model that numbers so many tokens itself, as if they were one whole sequence."""
+
+    def __init__(self, tokens: int) -> None:
+        self._tokens, self.has_counted = tokens, False
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.has_counted |= func is torch.arange and len(result) == self._tokens
+        return result
 
 
 def _pinned(kind: str) -> str:
