@@ -50,6 +50,14 @@ def test_a_layer_that_mixes_tokens_is_found_at_full_size(monkeypatch):
         trial.run_trial(AutoConfig.for_model("phi3", **FEW))
 
 
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_the_trial_leaves_quantization_out(key):
+    cache = {"type": "float", "num_bits": 8, "dynamic": True}
+    config = tiny_config("phi3", 1)
+    setattr(config, key, {"quant_method": "compressed-tensors", "kv_cache_scheme": cache})
+    assert trial.run_trial(config) < trial.TOLERANCE
+
+
 def test_the_trial_notices_a_better_token_that_was_left_out():
     logits = torch.tensor([[0.0, 1.0, 2.0]])
     scores = {(0, 0): ([0, 1], logits[0].log_softmax(dim=0)[:2].tolist())}

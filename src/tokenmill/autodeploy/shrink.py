@@ -9,6 +9,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from tokenmill.quant.readers import EMBEDDED_KEYS
+
 VOCABULARY = 256
 _THRESHOLD, _INNER, _LIMIT = 8, 64, 2.0
 _HIDDEN = ("hidden_size", "n_embd", "d_model")
@@ -34,8 +36,9 @@ def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def _shrunk(fields: dict[str, Any]) -> dict[str, Any]:
-    small = {key: _shrunk_value(key, value) for key, value in fields.items()}
-    small.pop("quantization_config", None)
+    small = {
+        key: _shrunk_value(key, value) for key, value in fields.items() if key not in EMBEDDED_KEYS
+    }
     for key in filter(_EXPERTS.fullmatch, fields):
         if type(fields[key]) is int:
             small[key] = min(fields[key], max(8, 2 * (fields.get("n_group") or 1)))

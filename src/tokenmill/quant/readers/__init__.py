@@ -36,6 +36,7 @@ _OTHER_NAMES = {
     "compressed_tensors": "compressed-tensors",
     "sparseml": "compressed-tensors",
 }
+EMBEDDED_KEYS = ("quantization_config", "compression_config")  # in config.json
 # Older releases write only a file of their own, so that config.json looks unquantized.
 OWN_FILES = {
     "hf_quant_config.json": "modelopt",
@@ -47,7 +48,7 @@ OWN_FILES = {
 def embedded_quantization(config: PreTrainedConfig) -> Any:
     """What config.json says of quantization, wherever it says it."""
     for part in (config, config.get_text_config()):
-        for key in ("quantization_config", "compression_config"):
+        for key in EMBEDDED_KEYS:
             if found := getattr(part, key, None):
                 return found
     return None
