@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, MiniMaxM2ForCausalLM
 
+from benchmarks.architectures import tiny_config
 from tests.support.deployed import (
     answer_all,
     assert_as_transformers,
@@ -88,6 +89,13 @@ def test_in_bfloat16_a_routers_bias_stays_in_float32(tmp_path, monkeypatch, devi
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     with start_deployed(folder, device, dtype="bfloat16", max_model_len=64) as engine:
         assert median_error(engine, folder) < 0.05
+
+
+def test_random_weights_for_a_model_that_stores_single_numbers(tmp_path):
+    tiny_config("apertus", 1).save_pretrained(tmp_path)
+    with start_deployed(tmp_path, load_format="dummy", max_model_len=64) as engine:
+        (answer,) = generate(engine, [[5, 6, 7]], 2)
+    assert answer.finish_reason == "length" and all(-20 < each < 0 for each in answer.logprobs)
 
 
 def test_ngram_drafts_past_the_end_of_a_table_of_positions(tmp_path):

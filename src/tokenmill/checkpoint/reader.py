@@ -182,7 +182,7 @@ class RandomReader(WeightReader):
             out.normal_(0, 0.1, generator=self._generator)
         elif role == "e_score_correction_bias":  # any more, and some experts would be favoured
             out.normal_(0, 1e-3, generator=self._generator)
-        elif out.dim() == 1:
+        elif out.dim() <= 1:
             out.fill_(1.0)
         else:
             out.normal_(0, _spread(module, out[0].numel()), generator=self._generator)
