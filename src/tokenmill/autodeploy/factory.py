@@ -1,8 +1,7 @@
 """From a config to a rewritten transformers model."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +16,13 @@ from tokenmill.autodeploy.model import DeployedModel
 from tokenmill.autodeploy.names import RenamedFiles
 from tokenmill.autodeploy.positions import context_of, pin_frequencies, with_one_longrope
 from tokenmill.autodeploy.quantizers import States, saved_states, states_in_memory
-from tokenmill.autodeploy.skeleton import (
-    build_skeleton,
-    decoder_of,
-    name_of,
-    running_their_code,
-    towers_of,
-)
+from tokenmill.autodeploy.refusals import refusing, running_their_code
+from tokenmill.autodeploy.skeleton import build_skeleton, decoder_of, name_of, towers_of
 from tokenmill.autodeploy.wiring import find_sites
 from tokenmill.checkpoint.reader import CheckpointReader, RandomReader, WeightReader
 from tokenmill.checkpoint.tensors import TensorFiles, Tensors
 from tokenmill.config.settings import Settings
-from tokenmill.errors import ModelError, SettingsError
+from tokenmill.errors import SettingsError
 from tokenmill.layers.weights import Weights
 from tokenmill.models.base import CausalLM
 from tokenmill.models.loading import ModelFactory, has_saved_quantizers, reading
@@ -105,14 +99,6 @@ def _quantizers_of(
         return states_in_memory(source)
     is_saved = has_saved_quantizers(source, config)
     return saved_states(source, settings.trust_remote_code) if is_saved else None
-
-
-@contextmanager
-def refusing(config: PreTrainedConfig) -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        raise ModelError(f"AutoDeploy cannot serve this {config.model_type}: {error}") from error
 
 
 def _expected_to_be_unread(stock: Any) -> re.Pattern[str]:

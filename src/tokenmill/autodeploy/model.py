@@ -14,15 +14,9 @@ from torch import Tensor, nn
 from tokenmill.autodeploy.attention import AttentionSite
 from tokenmill.autodeploy.graph import TRACED_TOKENS, bind, export_body, waits_for_device
 from tokenmill.autodeploy.positions import CountingWatch
+from tokenmill.autodeploy.refusals import first_line, running_their_code
 from tokenmill.autodeploy.sites import Site
-from tokenmill.autodeploy.skeleton import (
-    decoder_of,
-    first_line,
-    name_of,
-    running_their_code,
-    stays_in_float32,
-    towers_of,
-)
+from tokenmill.autodeploy.skeleton import decoder_of, name_of, stays_in_float32, towers_of
 from tokenmill.autodeploy.stock import Body, StockHead
 from tokenmill.autodeploy.transforms import transform
 from tokenmill.autodeploy.wiring import connect, find_sites

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from tokenmill.autodeploy.skeleton import first_line
+from tokenmill.autodeploy.refusals import first_line
 from tokenmill.checkpoint.layout import MODELOPT_STATE
 from tokenmill.errors import ModelError
 from tokenmill.kernels.fp4 import BLOCK

@@ -1,9 +1,6 @@
 """A transformers model without its weights, and what rules one out."""
 
-import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -12,8 +9,8 @@ import transformers
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from tokenmill.autodeploy.attention import IMPLEMENTATION
-from tokenmill.errors import ModelError, TokenmillError
+from tokenmill.autodeploy.interface import IMPLEMENTATION
+from tokenmill.errors import ModelError
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
@@ -81,29 +78,6 @@ def towers_of(model: Any) -> tuple[str, ...]:
 def stays_in_float32(model: Any, name: str, dtype: torch.dtype) -> bool:
     """Whether `from_pretrained` spares a tensor the model's dtype, as it does a router's bias."""
     return any(re.search(glob.replace("*", ".*"), name) for glob in model._get_dtype_plan(dtype))
-
-
-@contextmanager
-def running_their_code(doing: str) -> Iterator[None]:
-    """Any error in it becomes a `ModelError`, and transformers' advice stays out of the log."""
-    theirs = logging.getLogger("transformers")
-    level = theirs.level
-    theirs.setLevel(logging.ERROR)
-    try:
-        yield
-    except TokenmillError:
-        raise
-    except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise ModelError(f"{doing} failed with {first_line(error)}") from error
-    finally:
-        theirs.setLevel(level)
-
-
-def first_line(error: Exception) -> str:
-    lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[0][:160]}".removesuffix(": ")
 
 
 def _check_config(config: PreTrainedConfig, trust_remote_code: bool) -> None:

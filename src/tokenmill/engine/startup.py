@@ -1,8 +1,7 @@
 """From a model's name to a running engine, with every cheap check before the download."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 from tokenmill.autodeploy.choice import (
     without_origin,
 )
+from tokenmill.autodeploy.refusals import muted
 from tokenmill.checkpoint.config import load_config
 from tokenmill.checkpoint.generation import GenerationConfig, load_generation_config
 from tokenmill.checkpoint.hub import locate
@@ -121,7 +121,7 @@ class Startup:
 
     def _check_model(self, settings: Settings) -> Blueprint:
         # The engine's own blueprint will say the same.
-        with _muted("tokenmill.quant"), _muted("tokenmill.models"), _muted("tokenmill.balance"):
+        with muted("tokenmill.quant"), muted("tokenmill.models"), muted("tokenmill.balance"):
             return Blueprint(self._source, self.config, settings)
 
 
@@ -134,17 +134,6 @@ def start(model: "str | PreTrainedModel", settings: Settings, timer: PhaseTimer)
     timer.mark("engine thread")
     logger.info("ready in %s", timer.summary())
     return frontend
-
-
-@contextmanager
-def _muted(name: str) -> Iterator[None]:
-    muted = logging.getLogger(name)
-    level = muted.level
-    muted.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        muted.setLevel(level)
 
 
 def _eos_ids(

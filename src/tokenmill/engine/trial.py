@@ -15,9 +15,9 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from tokenmill.autodeploy.factory import refusing
+from tokenmill.autodeploy.refusals import muted, refusing, running_their_code
 from tokenmill.autodeploy.shrink import VOCABULARY, shrink
-from tokenmill.autodeploy.skeleton import running_their_code, stock_model
+from tokenmill.autodeploy.skeleton import stock_model
 from tokenmill.config.sampling import SamplingParams
 from tokenmill.config.settings import Settings
 from tokenmill.engine.core import Engine
@@ -140,14 +140,12 @@ def _compare(scores: Scores, logits: list[Tensor]) -> float:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    ours, bars = logging.getLogger("tokenmill"), transformers.logging.is_progress_bar_enabled()
-    level = ours.level
-    ours.setLevel(logging.ERROR)
+    bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
-        yield
+        with muted("tokenmill"):
+            yield
     finally:
-        ours.setLevel(level)
         if bars:
             transformers.logging.enable_progress_bar()
 
