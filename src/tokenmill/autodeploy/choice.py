@@ -1,5 +1,6 @@
 """Which factory builds a model."""
 
+import logging
 import sys
 from copy import deepcopy
 from dataclasses import replace
@@ -16,6 +17,8 @@ from tokenmill.models.loading import ModelFactory, has_saved_quantizers
 
 if TYPE_CHECKING:  # takes seconds to import
     from transformers import PreTrainedModel
+
+logger = logging.getLogger(__name__)
 
 
 def settle_model_impl(
@@ -48,6 +51,16 @@ def uses_autodeploy(config: PreTrainedConfig, settings: Settings) -> bool:
     if settings.model_impl == "auto":
         return not has_native_file(config)
     return settings.model_impl == "autodeploy"
+
+
+def check_text_suffices(config: PreTrainedConfig, settings: Settings) -> None:
+    """AutoDeploy loads no vision tower. Otherwise only a request with an image would show that."""
+    if getattr(config, "vision_config", None) is None or not settings.media_limits["image"]:
+        return
+    fault = f"AutoDeploy serves only the text of this {config.model_type}, without its vision tower"
+    if any((settings.limit_mm_per_prompt or {}).values()) or settings.mm_processor_kwargs:
+        raise SettingsError(f"{fault}: leave out limit_mm_per_prompt and mm_processor_kwargs")
+    logger.warning("%s; language_model_only turns this warning off", fault)
 
 
 def choose_factory(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenmill.autodeploy.choice import (
+    check_text_suffices,
     without_origin,
 )
 from tokenmill.autodeploy.refusals import muted
@@ -64,6 +65,7 @@ class Startup:
         if not blueprint.is_native:
             from tokenmill.engine.trial import ensure_tried  # takes seconds to import
 
+            check_text_suffices(config, settings)
             ensure_tried(without_origin(config), settings.trust_remote_code)
             timer.mark("trial")
 
