@@ -153,7 +153,7 @@ def _watching(draw, device):
             patch.setattr(runner, "StepGraphs", GraphsByHand)
         if draw.adaptive:  # depths then vary, and alike in every run
             clock = random.Random(0)
-            patch.setattr(Stopwatch, "seconds", lambda _: clock.uniform(0.005, 0.015))
+            patch.setattr(Stopwatch, "seconds", lambda _: clock.uniform(0.009, 0.011))
         if draw.expanded:
             force_form(patch, "both")
         after(

@@ -7,6 +7,7 @@ import os
 from dataclasses import asdict, replace
 from functools import cache, partial
 from itertools import product
+from pathlib import Path
 
 import pytest
 
@@ -83,6 +84,7 @@ def model_of(tmp_path_factory):
 @pytest.fixture
 def check(model_of, record_property):
     def check(draw, device):
+        print(repr(draw), settings_of(draw, Path(), device), sep="\n")  # shown if it raises
         folder = model_of(draw.family, draw.format)
         waves = waves_of(draw, folder)
         outcome = run(draw, folder, waves, device)
@@ -94,7 +96,7 @@ def check(model_of, record_property):
             *comparison.differences(),
         ]
         if faults:
-            facts = repr(draw), settings_of(draw, folder, device), outcome.info, outcome.stats
+            facts = repr(draw), outcome.info, outcome.stats
             lines = [*faults, "", *facts, *outcome.seen, *comparison.describe()]
             pytest.fail("\n".join(map(str, lines)), pytrace=False)
 

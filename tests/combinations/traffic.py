@@ -59,7 +59,7 @@ def waves_of(draw, folder):
         middles = [random_image(*size, seed) for seed in range(2)]
     first, second = (join([opening[:10], each, opening[10:20]]) for each in middles)
     long = opening + text(CONTEXT - 32 - 22)
-    seeded = {"temperature": 0.7, "seed": 5}
+    seeded = {"temperature": 3, "top_k": len(likely), "seed": 5}  # so that any draft may stand
     shown = [
         Request("first middle again", first, 24),
         Request("one token", text(1), 30),
@@ -76,6 +76,7 @@ def waves_of(draw, folder):
         Request("tokens alone", text(4), 24, shows_logits=False),
         Request("second middle, tokens alone", second, 20, shows_logits=False),
         Request("whole pages, tokens alone", opening + ending, 20, shows_logits=False),
+        Request("seeded, tokens alone", text(2), 50, seeded, shows_logits=False),
     ]
     return [[Request("first middle", first, 2)], shown, unshown]
 
