@@ -6,10 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenmill.autodeploy.choice import (
-    check_text_suffices,
-    without_origin,
-)
+from tokenmill.autodeploy.choice import check_text_suffices, without_origin
 from tokenmill.autodeploy.refusals import muted
 from tokenmill.checkpoint.config import load_config
 from tokenmill.checkpoint.generation import GenerationConfig, load_generation_config
