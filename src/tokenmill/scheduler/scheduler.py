@@ -6,6 +6,7 @@ from tokenmill.errors import RequestError
 from tokenmill.scheduler.budget import StepBudget
 from tokenmill.scheduler.depth import Depths
 from tokenmill.scheduler.features import FeatureRoom, FeatureTable
+from tokenmill.scheduler.forecast import Forecast
 from tokenmill.scheduler.geometry import Windows, longest_sequence, lookahead_of
 from tokenmill.scheduler.line import Line
 from tokenmill.scheduler.news import NewToken, SchedulerStats
@@ -61,6 +62,7 @@ class Scheduler:
             sees_next_token=sees_next_token,
         )
         self._features = FeatureTable(feature_room or FeatureRoom(0, 0))
+        self._forecast = Forecast(page_size, windows)
         self._free_rows = list(reversed(range(max_num_seqs)))
 
         self._unfinished: dict[int, Sequence] = {}
@@ -106,6 +108,7 @@ class Scheduler:
         """
         plan = StepPlan()
         self._features.begin_step()
+        self._forecast.begin_step()
         self._plan_decodes(plan)
         self._plan_chunks(plan)
         if plan.decodes and self._depths.most:  # drafts take only the room that prompts leave
@@ -137,6 +140,7 @@ class Scheduler:
                 elif len(sequence.tokens) == sequence.max_length:
                     reason = "length"
             if reason:
+                self._forecast.note_answer(sequence)
                 self._finish(sequence)
             cached = sequence.num_cached
             new_tokens.append(
@@ -271,13 +275,15 @@ class Scheduler:
         Less urgent sequences are preempted for that, but none is if even all would not be enough.
         """
         is_full = not self._free_rows or len(self._running) >= self._budget.tokens
-        if is_full and self._running.last().spec.priority <= sequence.spec.priority:
+        is_last = not self._running or self._running.last().spec.priority <= sequence.spec.priority
+        if is_full and is_last:
             return None
         prefix_pages = self._pager.find_prefix(sequence, _skippable_tokens(sequence))
         spare = self._pool.num_free - self._pager.pages_to_prefill(sequence, prefix_pages)
         decodes = len(self._decoding)
         if not is_full and spare >= self._headroom(decodes):
-            return prefix_pages
+            waits = is_last and not self._forecast.admits(sequence, self._decoding.values(), spare)
+            return None if waits else prefix_pages
 
         others = self._pager.gains(sequence, prefix_pages, self._running.less_urgent_than(sequence))
         for count, (other, gain) in enumerate(others, 1):
