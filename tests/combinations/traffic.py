@@ -33,6 +33,7 @@ class Request:
 
 @dataclass
 class Answer:
+    title: str
     tokens: list = field(default_factory=list)
     scores: list = field(default_factory=list)  # for each token: its log-probability, then logits
     num_cached: int = 0
@@ -59,11 +60,11 @@ def waves_of(draw, folder):
         middles = [random_image(*size, seed) for seed in range(2)]
     first, second = (join([opening[:10], each, opening[10:20]]) for each in middles)
     long = opening + text(CONTEXT - 32 - 22)
-    seeded = {"temperature": 3, "top_k": len(likely), "seed": 5}  # so that any draft may stand
+    seeded = {"temperature": 1, "top_k": 4, "seed": 5}  # breaks loops that no draft would guess
     shown = [
         Request("first middle again", first, 24),
         Request("one token", text(1), 30),
-        Request("seeded", text(5), 30, seeded),
+        Request("seeded and penalized", text(5), 40, seeded | {"frequency_penalty": 0.5}),
         Request("second middle", second, 16, has_grammar=draw.grammar),
         Request("whole pages", opening, 25),
         Request("whole pages again", opening, 16, has_grammar=draw.grammar),
@@ -89,7 +90,8 @@ def send(engine, waves, *, by_priority=False):
         for _ in range(_MOST_STEPS):
             if waiting:
                 priority = len(waiting) % 3 * by_priority
-                answers[_submit(engine, waiting.pop(0), priority)] = Answer()
+                request = waiting.pop(0)
+                answers[_submit(engine, request, priority)] = Answer(request.title)
             reports = engine.step()
             for report in reports if isinstance(reports, list) else [reports]:
                 _note(report, answers)
@@ -117,9 +119,10 @@ def _submit(engine, request, priority):
 
 
 def _note(report, answers):
-    assert not report.failures
+    assert not report.failures, report.failures
     for new in report.tokens:
         answer = answers[new.sequence_id]
+        assert new.token >= 0, f"{answer.title}: the logits after {answer.tokens} hold no number"
         if new.is_extra:
             answer.drafted.append(len(answer.tokens))
         answer.tokens.append(new.token)
