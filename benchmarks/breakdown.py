@@ -24,7 +24,10 @@ from tokenmill.bench.driver import run_requests
 from tokenmill.llm import LLM
 
 IDLE = "idle"
-KINDS = {"matmuls": "matmul|gemm|nvjet|cutlass|grouped|four_bit", "attention": "attention"}
+KINDS = {
+    "matmuls": "matmul|tiled|gemm|nvjet|cutlass|grouped|four_bit",
+    "attention": "attention|prefill",
+}
 WORKLOADS = [
     Workload("batch-1", [(128, 128)], concurrency=1),
     Workload("short", 2048 * [(128, 128)]),

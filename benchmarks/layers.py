@@ -127,7 +127,7 @@ def attention_step(
     pages = sequences * context // PAGE_SIZE
     keys, values = (normal(pages, 8, PAGE_SIZE, 128).to(CACHES[cache]) for _ in range(2))
     kv = PagedKV(keys, values, torch.randperm(pages, device=CUDA).int().view(sequences, -1))
-    planner = AttentionPlanner(32, 8, 128, DTYPE, CUDA)
+    planner = AttentionPlanner(32, 8, 128, DTYPE, CACHES[cache], CUDA)
     tables = planner.tables(lengths, [(0, chunk)] if chunk else [])
     work = planner.work(*(integers(each) for each in ([len(t) for t in tables], *tables)))
     rows, positions = ([0] * chunk, range(chunk)) if chunk else (range(decodes), lengths - 1)

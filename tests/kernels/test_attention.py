@@ -122,7 +122,7 @@ def test_more_tiles_than_programs(kernel_device):
 
 def test_plans_stay_within_their_capacity():
     random = np.random.default_rng(0)
-    planner = AttentionPlanner(8, 2, 16, torch.float16, torch.device("cpu"))
+    planner = AttentionPlanner(8, 2, 16, torch.float16, torch.float16, torch.device("cpu"))
     scratch = planner.work(*[None] * 3).partials
     for _ in range(300):
         lengths = np.exp(random.uniform(0, 13, random.integers(1, 30))).astype(np.int32)
@@ -134,6 +134,36 @@ def test_plans_stay_within_their_capacity():
         assert len(planner.prefill_tiles(0, chunks)) <= planner.prefill_capacity(
             tokens, len(chunks)
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "cache, window, heads, page_size, dtype",
+    [
+        ("plain", None, (4, 4), 1, torch.float16),
+        ("plain", Window(1), (8, 2), 16, torch.bfloat16),
+        ("fixed scales", Window(200), (7, 1), 256, torch.bfloat16),
+        ("fixed scales", chunks_of(256), (10, 2), 32, torch.float16),
+        ("token scales", chunks_of(24), (24, 1), 4, torch.bfloat16),
+        ("token scales", None, (16, 8), 32, torch.float16),
+    ],
+    ids=str,
+)
+def test_prefill_with_heads_of_128(cache, window, heads, page_size, dtype):
+    """Hopper has a kernel of its own for these, whose tiles have 128 keys."""
+    edges = [(start, start + 3) for start in (0, 125, 126, 127, 128, 254, 255)]
+    chunks = [(0, 700), (1000, 1301), (511, 512), *edges]
+    options = {"window": window, "page_size": page_size}
+    Step([9], chunks, dtype, "cuda", cache, (*heads, 128), **options).check_kernels()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("output", OUTPUT_FORMATS[1:3])
+def test_quantized_output_with_heads_of_128(output):
+    step = Step([5, 600], [(0, 200)], torch.bfloat16, "cuda", "fixed scales", (8, 2, 128))
+    wanted = wanted_input(output, "cuda")
+    want = quantize_reference(step.reference(), wanted, torch.bfloat16)
+    assert_same_activation(step.run(wanted), want, rows=slice(-PADDING))
 
 
 @pytest.mark.gpu

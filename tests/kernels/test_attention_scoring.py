@@ -186,6 +186,7 @@ def test_bad_values_are_refused(options, cause):
         ("softcap", (16, 8, 256), Window(4096)),
         ("softcap", (32, 16, 128), None),
         ("sinks", (64, 8, 64), Window(128)),
+        ("sinks", (16, 2, 128), None),
         ("sinks", (64, 8, 64), None),
         (None, (32, 32, 80), None),
         (None, (32, 32, 96), None),

@@ -27,6 +27,9 @@ ONLY_ON = {
     "_fp4_quantize_kernel": {100},
     "_fp4_grouped_kernel": {100},
     "_fp4_quantize_pairs_kernel": {100},
+    "_streamed_matmul_kernel": {90},
+    "_tiled_swiglu_kernel": {90},
+    "_hopper_prefill_kernel": {90},
     "_tall_attention_kernel": {90},
     "_short_attention_kernel": {90},
 }

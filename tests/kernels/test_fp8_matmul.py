@@ -140,7 +140,7 @@ def test_a_padding_token_of_nan_spoils_no_other(capability, tokens, kernel_devic
             Fp8Input(group=128),
             [Route.CUDA_CORES, Route.SMALL_BLOCKS, Route.TILED_BLOCKS],
         ),
-        (90, BLOCKS, Fp8Input(), [Route.SMALL_BLOCKS, Route.SMALL_BLOCKS, Route.TILED_BLOCKS]),
+        (100, BLOCKS, Fp8Input(), [Route.SMALL_BLOCKS, Route.SMALL_BLOCKS, Route.TILED_BLOCKS]),
     ],
 )
 def test_routes_change_only_after_powers_of_two(capability, block, input_format, routes):
@@ -149,6 +149,20 @@ def test_routes_change_only_after_powers_of_two(capability, block, input_format,
         got = [choose_route(n, weight, scales, input_format, torch.float16) for n in range(1, 257)]
     few = 16 if input_format else 128
     assert got == [routes[0]] * 8 + [routes[1]] * (few - 8) + [routes[2]] * (256 - few)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "block, input_format", [(BLOCKS, PER_GROUP), (BLOCKS, FIXED), ((1, 128), PER_TOKEN)]
+)
+@pytest.mark.parametrize("tokens, blocks", [(1, 12), (3, 7), (20, 6), (50, 42)])
+def test_blocks_in_folded_rows(tokens, blocks, block, input_format):
+    """Hopper's kernel folds a row into 4, 2 or 1, and takes two blocks at a time."""
+    torch.manual_seed(0)
+    x, *rest = operands(block, input_format, tokens, 2 * 200, 128 * blocks, torch.bfloat16, "cuda")
+    check((x, *rest))
+    want = swiglu_reference(exact(x, *rest)).bfloat16()
+    assert_same_activation(linear_swiglu(x, *rest), want)
 
 
 @pytest.mark.gpu

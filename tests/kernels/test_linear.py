@@ -11,6 +11,7 @@ from tests.support.numerics import (
 from tokenmill.kernels.fp8 import dynamic_scale, quantize_reference, to_fp8
 from tokenmill.kernels.fp8_matmul.scales import WeightScales
 from tokenmill.kernels.linear import linear, linear_reference, linear_swiglu
+from tokenmill.kernels.norm import add_rms_norm
 from tokenmill.kernels.swiglu import swiglu_reference
 
 # FP8 weights have a scale per row, but for the last; the inputs are as each name says.
@@ -64,6 +65,68 @@ def test_swiglu_epilogue(number_format, output, kernel_device, kernel_dtype):
 def test_real_shapes_on_both_sides_of_the_handover(outputs, inputs, tokens, number_format):
     arguments = operands(number_format, tokens, outputs, inputs, torch.bfloat16, "cuda")
     assert relative_error(linear(*arguments), exact(*arguments)) < ROUNDING[torch.bfloat16]
+
+
+# Hopper's kernels: every fold and size of tile, each with a ragged end on all three axes.
+RAGGED = [
+    (1, 2 * 403, 4160),
+    (7, 2 * 83, 336),
+    (30, 2 * 403, 1056),
+    (50, 2 * 83, 2080),
+    (100, 2 * 83, 336),
+    (129, 2 * 80, 336),
+    (1000, 2 * 1008, 1040),
+    (4500, 2 * 2000, 1168),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number_format", ["plain", *FORMATS[2:]])
+@pytest.mark.parametrize("tokens, outputs, inputs", RAGGED)
+def test_ragged_shapes_repeatably(tokens, outputs, inputs, number_format):
+    arguments = operands(number_format, tokens, outputs, inputs, torch.bfloat16, "cuda")
+    first = linear(*arguments)
+    assert relative_error(first, exact(*arguments)) < ROUNDING[torch.bfloat16]
+    assert all(torch.equal(linear(*arguments), first) for _ in range(50))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "number_format, output",
+    [("plain", "plain"), ("fixed scale", "fixed scale"), ("scale per token", "scale per token")],
+)
+@pytest.mark.parametrize("tokens, outputs, inputs", RAGGED)
+def test_swiglu_of_ragged_shapes(tokens, outputs, inputs, number_format, output):
+    """The fixed scale is so small that some results saturate."""
+    arguments = operands(number_format, tokens, outputs, inputs, torch.bfloat16, "cuda")
+    wanted = wanted_input(output, "cuda", scale=0.005)
+    want = quantize_reference(swiglu_reference(exact(*arguments)), wanted, torch.bfloat16)
+    assert_same_activation(linear_swiglu(*arguments, wanted), want)
+
+
+@pytest.mark.gpu
+def test_a_chain_of_layers_waits_for_each_input():
+    """In a graph, several kernels start before the first has ended."""
+    x, weight, scales, _ = operands("fp8 weights", 2, 4096, 4096, torch.bfloat16, "cuda")
+    wanted, gains = wanted_input("fixed scale", "cuda"), torch.ones_like(x[0])
+
+    def chain(between):
+        out, stream = x, x
+        for _ in range(20):
+            normed, stream = add_rms_norm(out, stream, gains, 1e-5, wanted)
+            between()
+            out = linear(normed, weight, scales)
+            between()
+        return out
+
+    chain(lambda: None)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = chain(lambda: None)
+    for _ in range(20):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(got, chain(torch.cuda.synchronize))
 
 
 @pytest.mark.gpu

@@ -118,18 +118,19 @@ class Engine:
         for tokens in self.narrow_tokens:
             mlp.down_proj(torch.zeros(tokens, config.intermediate_size, dtype=self.dtype))
         for tokens in self.wide_tokens:
-            mlp.gate_up_proj(torch.zeros(tokens, config.hidden_size, dtype=self.dtype))
+            x = torch.zeros(tokens, config.hidden_size, dtype=self.dtype)
+            mlp.gate_up_proj.swiglu(x, feeds=mlp.down_proj)
 
 
 EACH_KERNEL = [
-    Engine(1, STATIC),
-    Engine(0, STATIC, {"quantize_activations": False}, narrow_tokens=(256,)),
+    Engine(1, STATIC, wide_tokens=(2048,)),
+    Engine(0, STATIC, {"quantize_activations": False}, narrow_tokens=(1, 256)),
     Engine(0, BLOCKS, narrow_tokens=(16, 256)),
     Engine(0, NVFP4, narrow_tokens=(1, 128)),
     Engine(0, INT4, narrow_tokens=(1, 64, 4096)),
 ]
 VARIANTS = [
-    Engine(512, narrow_tokens=(32,), wide_tokens=(32,)),
+    Engine(512, narrow_tokens=(32, 64, 128), wide_tokens=(32, 128)),
     Engine(2048, STATIC, narrow_tokens=(8, 16, 128), wide_tokens=(32, 128)),
     Engine(
         1,
@@ -141,7 +142,7 @@ VARIANTS = [
     Engine(1, STATIC, {"quantize_activations": False}, {"head_dim": 256}),
     Engine(64, STATIC, config=LLAMA4, family="llama4_text"),
     Engine(1, config={"head_dim": 80}, dtype=torch.float32),
-    Engine(1, BLOCKS, narrow_tokens=(16, 128, 256)),
+    Engine(1, BLOCKS, narrow_tokens=(16, 128, 256), wide_tokens=(16, 64)),
     Engine(1, NVFP4, narrow_tokens=(128, 512, 4096)),
     Engine(1, INT4, narrow_tokens=(64, 4096)),
 ]

@@ -28,5 +28,7 @@ def launch_scored_attention(variants):
     launch_attention((4, 2, 256), torch.float32, "plain")  # takes the most shared memory
     for heads, cache in product([(4, 2, 256), (16, 2, 64)], CACHE_FORMATS[1:]):
         launch_attention(heads, torch.bfloat16, cache)
+    for cache in CACHE_FORMATS:
+        launch_attention((10, 2, 128), torch.bfloat16, cache)
     launch_attention((2, 2, 80), torch.float16, "token scales", decodes=8)
     launch_attention((2, 2, 96), torch.bfloat16, "plain", decodes=300)

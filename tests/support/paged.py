@@ -52,7 +52,7 @@ def plan_step(kv, heads, dtype, decode_lengths, chunks, padding=0):
     spans = [(length - 1, length) for length in decode_lengths] + list(chunks)
     rows = [row for row, span in enumerate(spans) for _ in range(*span)] + [-1] * padding
     positions = [position for span in spans for position in range(*span)] + [0] * padding
-    planner = AttentionPlanner(heads, kv.kv_heads, kv.head_size, dtype, device)
+    planner = AttentionPlanner(heads, kv.kv_heads, kv.head_size, dtype, kv.keys.dtype, device)
     items = planner.decode_items(np.array(decode_lengths, dtype=np.int32))
     tiles = planner.prefill_tiles(len(decode_lengths), chunks)
 

@@ -11,6 +11,7 @@ from tokenmill.kernels.fp8 import (
     Fp8Input,
     Fp8Tensor,
     empty_activation,
+    load_scale,
     store_scaled,
     values_of,
 )
@@ -77,4 +78,6 @@ def finish_tile(
     width: tl.constexpr = OUTPUTS // 2 if SWIGLU else OUTPUTS
     cols = tl.program_id(0) * out.shape[1] + tl.arange(0, out.shape[1])
     inside = is_token[:, None] & (cols < width)[None, :]
-    store_scaled(out_ptr + token[:, None] * width + cols[None, :], out, inside, out_scale_ptr)
+    store_scaled(
+        out_ptr + token[:, None] * width + cols[None, :], out, inside, load_scale(out_scale_ptr)
+    )

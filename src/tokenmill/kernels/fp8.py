@@ -136,10 +136,16 @@ def fitting_scale(largest: Block) -> Block:
 
 
 @kernel()
-def store_scaled(out_ptrs: Block, x: Block, mask: Block, scale_ptr: Pointer) -> None:
-    """Store float32 values, in FP8 under the fixed scale if there is one."""
-    if scale_ptr is not None:
-        x = saturate_to_fp8(x, tl.load(scale_ptr), out_ptrs)
+def load_scale(scale_ptr: Pointer) -> Block:
+    """A fixed one. It is seldom in any cache, so short kernels ask before they wait for inputs."""
+    return 1.0 if scale_ptr is None else tl.load(scale_ptr)
+
+
+@kernel()
+def store_scaled(out_ptrs: Block, x: Block, mask: Block, scale: Block) -> None:
+    """Store float32 values, under the scale if the destination is FP8."""
+    if out_ptrs.dtype.element_ty.primitive_bitwidth == 8:
+        x = saturate_to_fp8(x, scale, out_ptrs)
     tl.store(out_ptrs, x, mask=mask)
 
 
@@ -184,7 +190,7 @@ def store_row(
     token, cols = row_place(WIDTH, BLOCK)
     out_ptrs = out_ptr + token * WIDTH + cols
     if SPAN == 0:
-        store_scaled(out_ptrs, x, cols < WIDTH, scale_ptr)
+        store_scaled(out_ptrs, x, cols < WIDTH, load_scale(scale_ptr))
     elif SPAN >= WIDTH:
         scale = fitting_scale(tl.max(tl.abs(x)))
         tl.store(scale_ptr + token, scale)
@@ -211,8 +217,8 @@ def _quantize_kernel(
     CHAINED: tl.constexpr,
 ) -> None:
     token, cols = row_place(WIDTH, BLOCK)
-    await_inputs(CHAINED)
     release_next(CHAINED)
+    await_inputs(CHAINED)
     x = tl.load(x_ptr + token * WIDTH + cols, mask=cols < WIDTH, other=0.0).to(tl.float32)
     store_row(out_ptr, scale_ptr, x, WIDTH, SPAN)
 

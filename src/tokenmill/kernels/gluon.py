@@ -15,13 +15,15 @@ gluon: Any = None
 gl: Any = None
 hopper: Any = None
 barrier: Any = None
+descriptors: Any = None
 if triton is not None and not INTERPRETED and triton.__version__.startswith(_KNOWN_RELEASES):
     gluon = import_module("triton.experimental.gluon")
     gl = import_module("triton.experimental.gluon.language")
     hopper = import_module("triton.experimental.gluon.language.nvidia.hopper")
+    descriptors = import_module("triton.experimental.gluon.nvidia.hopper")
     barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
 
-__all__ = ["barrier", "gl", "hopper"]
+__all__ = ["barrier", "descriptors", "gl", "hopper"]
 
 
 def gluon_kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:

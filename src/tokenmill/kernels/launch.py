@@ -114,9 +114,10 @@ def forcing_triton(enabled: bool) -> Iterator[None]:
 def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Run a kernel whose first argument is a tensor and whose last is `CHAINED: tl.constexpr`.
 
-    From Hopper on, a kernel may start while the one before it drains. It must therefore call
-    `await_inputs` before it writes anything or reads that kernel's output, and only then
-    `release_next`.
+    From Hopper on, a kernel may start as soon as the one before it has called `release_next`,
+    when several before it may still run. Until it has called `await_inputs`, as one of its programs
+    must, it may write nothing, and read only weights and the step's layout. So a kernel that writes
+    either of those never calls `release_next`.
     """
     device = args[0].device
     chained = hardware(device).capability >= 90 and _installed(device).capability >= 90
@@ -168,6 +169,15 @@ def release_next(CHAINED: tl.constexpr) -> None:
     """Let the next kernel take its place on the chip. It still waits for this one's results."""
     if CHAINED:
         gdc_launch_dependents()
+
+
+@kernel()
+def prefetch(ptrs: Block, CHAINED: tl.constexpr) -> None:
+    """Bring the lines at these addresses into L2, which is safe even before they are written."""
+    if CHAINED:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1];", "=r,l", [ptrs], tl.int32, is_pure=False, pack=1
+        )
 
 
 def cdiv(numerator: int, denominator: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+from collections.abc import Callable
 from enum import Enum
 
 import torch
@@ -27,6 +28,10 @@ from tokenmill.kernels.fp8_matmul.scales import (
     decode_weight,
     decode_weight_reference,
 )
+from tokenmill.kernels.gluon import runs_hopper_gluon
+from tokenmill.kernels.gluon_tiles import COPY_UNIT
+from tokenmill.kernels.hopper_matmul import streamed
+from tokenmill.kernels.hopper_matmul.tiled import tiled_swiglu
 from tokenmill.kernels.launch import hardware, uses_triton
 from tokenmill.kernels.swiglu import swiglu
 
@@ -39,12 +44,21 @@ class Route(Enum):
     SMALL = "Triton"
     SMALL_BLOCKS = "Triton with block scales"
     TILED_BLOCKS = "tiled Triton with block scales"
+    STREAMED = "streamed Gluon"
+    TILED = "tiled Gluon"
     LIBRARY = "cuBLASLt"
     LIBRARY_BLOCKS = "cuBLASLt with block scales"
     SCRATCH = "cuBLAS on a decoded copy"
 
 
-_WITH_EPILOGUE = (Route.CUDA_CORES, Route.SMALL, Route.SMALL_BLOCKS)
+# The kernels that have SwiGLU and quantization in their epilogue, by the scales that they take.
+_BY_ROWS = {Route.SMALL: small.small_matmul, Route.TILED: tiled_swiglu}
+_BY_BLOCKS: dict[Route, Callable[..., Activation]] = {
+    Route.CUDA_CORES: cuda_cores.cuda_core_matmul,
+    Route.SMALL_BLOCKS: few_tokens.few_token_matmul,
+    Route.STREAMED: streamed.streamed_matmul,
+}
+_WITH_EPILOGUE = (*_BY_ROWS, *_BY_BLOCKS)
 
 
 def choose_route(
@@ -53,15 +67,22 @@ def choose_route(
     scales: WeightScales | None,
     input_format: Fp8Input | None,
     dtype: torch.dtype,
+    *,
+    gate: bool = False,
 ) -> Route:
     """It changes only just above a power of two of tokens, as warm-up runs no other sizes."""
     if not uses_triton(weight):
         return Route.REFERENCE
+    group = group_within(input_format, weight.shape[1])
+    run = scales and scales.run_length(group)
+    if tokens and (input_format or scales is None) and _suits_hopper(weight, dtype):
+        if tokens <= streamed.max_tokens(weight, scales, group):
+            return Route.STREAMED
+        if gate and not run and len(weight) // 2 % COPY_UNIT == 0:
+            return Route.TILED
     is_few = tokens <= small.max_tokens(weight)
     if scales is None:
         return Route.SMALL if is_few else Route.REFERENCE
-    group = group_within(input_format, weight.shape[1])
-    run = scales.run_length(group)
     if run and run < SHORTEST_RUN:
         return Route.SCRATCH
     if run and input_format and tokens > few_tokens.MAX_FP8_TOKENS:
@@ -76,6 +97,12 @@ def choose_route(
     if input_format is None:
         return Route.SCRATCH
     return Route.LIBRARY if weight.is_cuda and dtype != torch.float32 else Route.SCRATCH
+
+
+def _suits_hopper(weight: Tensor, dtype: torch.dtype) -> bool:
+    if dtype.itemsize != 2 or not runs_hopper_gluon(hardware(weight.device)):
+        return False
+    return (weight.data_ptr() | weight.shape[1] * weight.itemsize) % COPY_UNIT == 0
 
 
 def linear_reference(
@@ -111,10 +138,10 @@ def linear(
     x: Activation, weight: Tensor, scales: WeightScales | None = None, bias: Tensor | None = None
 ) -> Tensor:
     """[tokens, inputs] x [outputs, inputs] -> [tokens, outputs]. FP8 weights come with scales."""
-    route = _route_for(x, weight, scales)
+    route = _route_for(x, weight, scales, gate=False)
     if route not in _WITH_EPILOGUE:
-        return _large_linear(route, x, weight, scales, bias)
-    out = _small_linear(route, x, weight, scales, bias, gate=False, wanted=None)
+        return _plain_linear(route, x, weight, scales, bias)
+    out = _fused_linear(route, x, weight, scales, bias, gate=False, wanted=None)
     assert isinstance(out, Tensor)
     return out
 
@@ -127,19 +154,19 @@ def linear_swiglu(
     wanted: Fp8Input | None = None,
 ) -> Activation:
     """`swiglu(linear(x))`, the gate's rows first."""
-    route = _route_for(x, weight, scales)
+    route = _route_for(x, weight, scales, gate=True)
     if route not in _WITH_EPILOGUE:
-        return swiglu(_large_linear(route, x, weight, scales, bias), wanted)
+        return swiglu(_plain_linear(route, x, weight, scales, bias), wanted)
     fused = if_fixed(wanted)
-    return quantize(_small_linear(route, x, weight, scales, bias, gate=True, wanted=fused), wanted)
+    return quantize(_fused_linear(route, x, weight, scales, bias, gate=True, wanted=fused), wanted)
 
 
-def _route_for(x: Activation, weight: Tensor, scales: WeightScales | None) -> Route:
+def _route_for(x: Activation, weight: Tensor, scales: WeightScales | None, *, gate: bool) -> Route:
     input_format = x.format if isinstance(x, Fp8Tensor) else None
-    return choose_route(len(values_of(x)), weight, scales, input_format, x.dtype)
+    return choose_route(len(values_of(x)), weight, scales, input_format, x.dtype, gate=gate)
 
 
-def _small_linear(
+def _fused_linear(
     route: Route,
     x: Activation,
     weight: Tensor,
@@ -149,15 +176,13 @@ def _small_linear(
     gate: bool,
     wanted: Fp8Input | None,
 ) -> Activation:
-    if scales is None or route is Route.SMALL:
+    if route in _BY_ROWS:
         row_scales = None if scales is None else scales.by_row(len(weight))
-        return small.small_matmul(x, weight, row_scales, bias, swiglu=gate, wanted=wanted)
-    on_cuda_cores = route is Route.CUDA_CORES
-    matmul = cuda_cores.cuda_core_matmul if on_cuda_cores else few_tokens.few_token_matmul
-    return matmul(x, weight, scales, bias, swiglu=gate, wanted=wanted)
+        return _BY_ROWS[route](x, weight, row_scales, bias, swiglu=gate, wanted=wanted)
+    return _BY_BLOCKS[route](x, weight, scales, bias, swiglu=gate, wanted=wanted)
 
 
-def _large_linear(
+def _plain_linear(
     route: Route, x: Activation, weight: Tensor, scales: WeightScales | None, bias: Tensor | None
 ) -> Tensor:
     if scales is None or route is Route.REFERENCE:

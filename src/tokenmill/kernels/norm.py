@@ -11,9 +11,11 @@ from tokenmill.kernels.fp8 import (
     Fp8Input,
     RowSplit,
     empty_activation,
+    load_scale,
     quantize_reference,
     row_place,
     store_row,
+    store_scaled,
 )
 from tokenmill.kernels.launch import (
     Pointer,
@@ -57,8 +59,9 @@ def _add_rms_norm_kernel(
     inside = cols < WIDTH
     offsets = token * WIDTH + cols
     weight = tl.load(weight_ptr + cols, mask=inside, other=0.0).to(tl.float32)
-    await_inputs(CHAINED)
+    scale = load_scale(None if SPAN else scale_ptr)
     release_next(CHAINED)
+    await_inputs(CHAINED)
     x = tl.load(x_ptr + token * X_STRIDE + cols, mask=inside, other=0.0).to(tl.float32)
     if residual_ptr is not None:
         x += tl.load(residual_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
@@ -66,7 +69,10 @@ def _add_rms_norm_kernel(
         tl.store(stream_ptr + offsets, stream, mask=inside)
         x = stream.to(tl.float32)
     normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
-    store_row(out_ptr, scale_ptr, normed, WIDTH, SPAN)
+    if SPAN:
+        store_row(out_ptr, scale_ptr, normed, WIDTH, SPAN)
+    else:
+        store_scaled(out_ptr + offsets, normed, inside, scale)
 
 
 def add_rms_norm(

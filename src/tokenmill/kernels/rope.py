@@ -1,4 +1,4 @@
-"""RoPE where there is no cache to write."""
+"""RoPE's cosines and sines, and applying them where there is no cache to write."""
 
 from __future__ import annotations
 
@@ -16,6 +16,67 @@ from tokenmill.kernels.launch import (
     tl,
     uses_triton,
 )
+
+
+def rotation_by(angles: Tensor) -> Tensor:
+    return torch.cat([angles.cos(), angles.sin()], dim=1).contiguous()
+
+
+def rotation_at_reference(
+    positions: Tensor, frequencies: Tensor, axes: Tensor | None, gain: float
+) -> Tensor:
+    by_frequency = positions[:, None] if positions.dim() == 1 else positions.T[:, axes]
+    rotation = rotation_by(by_frequency * frequencies)
+    return rotation if gain == 1 else rotation * gain
+
+
+@kernel("positions_ptr", "axis_stride")
+def _rotation_kernel(
+    out_ptr: Pointer,
+    positions_ptr: Pointer,
+    frequencies_ptr: Pointer,
+    axes_ptr: Pointer,
+    axis_stride: int,
+    gain: float,
+    HALF: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Its result is part of the step's layout, so it does not release the next kernel."""
+    token, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_HALF)
+    inside = pairs < HALF
+    frequencies = tl.load(frequencies_ptr + pairs, mask=inside, other=0.0)
+    axes = 0 if axes_ptr is None else tl.load(axes_ptr + pairs, mask=inside, other=0)
+    await_inputs(CHAINED)
+    angles = tl.load(positions_ptr + axes * axis_stride + token).to(tl.float32) * frequencies
+    out_ptrs = out_ptr + token * (2 * HALF) + pairs
+    tl.store(out_ptrs, tl.cos(angles) * gain, mask=inside)
+    tl.store(out_ptrs + HALF, tl.sin(angles) * gain, mask=inside)
+
+
+def rotation_at(positions: Tensor, frequencies: Tensor, axes: Tensor | None, gain: float) -> Tensor:
+    """[tokens], or [3, tokens] -> float32 [tokens, 2 * frequencies]: cosines, then sines.
+
+    `axes` says which of three positions each frequency turns with.
+    """
+    if not uses_triton(positions):
+        return rotation_at_reference(positions, frequencies, axes, gain)
+    positions, tokens, half = positions.contiguous(), positions.shape[-1], len(frequencies)
+    out = frequencies.new_empty(tokens, 2 * half)
+    axis_stride = tokens if positions.dim() == 2 else 0
+    sizes = {"HALF": half, "BLOCK_HALF": next_power_of_2(half), "num_warps": 2}
+    launch(
+        _rotation_kernel,
+        (tokens,),
+        out,
+        positions,
+        frequencies,
+        axes,
+        axis_stride,
+        float(gain),
+        **sizes,
+    )
+    return out
 
 
 def rotated_reference(heads: Tensor, rotation: Tensor) -> Tensor:

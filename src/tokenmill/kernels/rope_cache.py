@@ -183,6 +183,7 @@ def _rope_cache_kernel(
     BLOCK_HALF: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    release_next(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     dims = tl.arange(0, BLOCK_HALF)[None, :]
     heads = tl.arange(0, BLOCK_HEADS)[:, None]
@@ -198,7 +199,6 @@ def _rope_cache_kernel(
     if PAIRS is not None:
         cos, sin = load_halves(rotation_ptr + token * (2 * HALF) + dims, dims < HALF, HALF)
     await_inputs(CHAINED)
-    release_next(CHAINED)
 
     size: tl.constexpr = 2 * HALF
     source = qkv_ptr + token * ((HEADS + 2 * KV_HEADS) * size)

@@ -15,6 +15,7 @@ from tokenmill.kernels.fp8 import (
     store_row,
 )
 from tokenmill.kernels.launch import (
+    INTERPRETED,
     Block,
     Pointer,
     await_inputs,
@@ -33,7 +34,13 @@ def swiglu_reference(gate_up: Tensor, wanted: Fp8Input | None = None) -> Activat
 
 @kernel()
 def gated(gate: Block, up: Block) -> Block:
-    return gate * up / (1.0 + tl.exp(-gate))
+    product, denominator = gate * up, 1.0 + tl.exp2(gate * -1.4426950408889634)  # log2(e)
+    if INTERPRETED:
+        return product / denominator
+    # As exact as Triton's own division, less its care for subnormals, which slows an epilogue.
+    return tl.inline_asm_elementwise(
+        "div.approx.ftz.f32 $0, $1, $2;", "=f,f,f", [product, denominator], tl.float32, True, 1
+    )
 
 
 @kernel()

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tokenmill.errors import ModelError
+from tokenmill.kernels.rope import rotation_at
 
 # The other kinds change their frequencies with the length, which would outdate cached keys.
 SCALINGS = ("default", "linear", "llama3", "yarn")
@@ -56,15 +57,9 @@ class Rope(nn.Module):
 
     def forward(self, positions: Tensor) -> Tensor:
         """[tokens], or [3, tokens] -> float32 [tokens, head size]: cosines, then sines."""
-        by_frequency = positions[:, None] if positions.dim() == 1 else positions.T[:, self.axes]
-        rotation = rotation_by(by_frequency * self.frequencies)
-        return rotation if self.gain == 1 else rotation * self.gain
+        return rotation_at(positions, self.frequencies, self.axes, self.gain)
 
 
 def plain_frequencies(base: float, size: int) -> Tensor:
     frequencies: Tensor = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
     return frequencies
-
-
-def rotation_by(angles: Tensor) -> Tensor:
-    return torch.cat([angles.cos(), angles.sin()], dim=1).contiguous()

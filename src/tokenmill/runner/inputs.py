@@ -10,6 +10,7 @@ from torch import Tensor
 from tokenmill.kernels.attention.work import AttentionWork
 from tokenmill.kernels.latent.shares import AbsorbedWork
 from tokenmill.kernels.latent.slices import Expansion
+from tokenmill.kernels.next_inputs import ON_DEVICE
 from tokenmill.kernels.paged_kv import TokenPlaces
 from tokenmill.media.recipes.base import Recipe
 from tokenmill.runner.planning import Planner, Planners
@@ -17,7 +18,6 @@ from tokenmill.runner.row_state import RowState
 from tokenmill.scheduler.plan import TEXT, Span, Step
 
 PADDING_ROW = -1
-ON_DEVICE = -1  # stands for a token or position that the sequence's row will supply
 
 Array = Any  # int32: a NumPy array on the host, a tensor on the device
 
@@ -110,7 +110,7 @@ class StepInputs:
         """Give decodes their token and position, which the host may not know yet."""
         fields = self._fields(self._buffer, shape)
         given = fields.ids_and_positions[:, : shape.tokens]
-        torch.where(given == ON_DEVICE, self._state.read(fields.cells), given, out=given)
+        self._state.fill_in(given, fields.cells)
         work = self._planner(shape).work(fields.counts, *fields.tables)
         seen = fields.slots_and_shifts[:, : shape.tokens]
         shifts = seen[1:] if self._has_axes else None

@@ -22,7 +22,8 @@ class Planners(NamedTuple):
 
 def make_planners(spec: CacheSpec, dtype: torch.dtype, device: torch.device) -> Planners:
     if not isinstance(spec, LatentCacheSpec):
-        planner = AttentionPlanner(spec.heads.query, spec.heads.kv, spec.heads.size, dtype, device)
+        heads = spec.heads
+        planner = AttentionPlanner(heads.query, heads.kv, heads.size, dtype, spec.dtype, device)
         return Planners(planner, planner)
     return Planners(
         AbsorbedPlanner(spec.widths, dtype, spec.dtype, device, has_chunks=False),

@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenmill.kernels.next_inputs import advance, fill_in
 from tokenmill.kernels.paged_kv import TokenPlaces
 
 
@@ -23,13 +24,13 @@ class RowState:
         """For runs of tokens, each so wide."""
         return rows + np.arange(len(rows)) % width * (self.max_rows + 1)
 
-    def read(self, cells: Tensor) -> Tensor:
-        """[2, cells]: tokens, and positions."""
-        return self._table.flatten(1)[:, cells]
+    def fill_in(self, given: Tensor, cells: Tensor) -> None:
+        """[2, cells]: tokens, and positions, of which some are `ON_DEVICE`."""
+        fill_in(given, self._table.flatten(1), cells)
 
     def advance(self, sampled_at: TokenPlaces, tokens: Tensor) -> None:
-        """Make the sampled tokens their rows' next input."""
-        self._table[:, 0][:, sampled_at.rows] = torch.stack([tokens, sampled_at.positions + 1])
+        """A sequence that got -1 ends, but its next step may be launched before the host knows."""
+        advance(self._table.flatten(1), sampled_at, tokens)
 
     def set_drafts(self, last: TokenPlaces, drafts: Tensor) -> None:
         """[n, depth], to follow the tokens at `last`."""

@@ -18,7 +18,7 @@ from tokenmill.parallel.ranks import ALONE
 from tokenmill.runner.capacity import Capacity
 from tokenmill.runner.encoder import Encoder, EncoderPlan
 from tokenmill.runner.graphs import StepGraphs, decode_shape, graph_shapes, mixed_shape
-from tokenmill.runner.inputs import NOTHING, Arranged, StepInputs, StepShape
+from tokenmill.runner.inputs import NOTHING, PADDING_ROW, Arranged, StepInputs, StepShape
 from tokenmill.runner.kv_cache import CacheLayout, KVCache
 from tokenmill.runner.planning import make_planners
 from tokenmill.runner.results import DeviceLogprobs, PendingResult, join_logprobs
@@ -143,6 +143,8 @@ class Runner:
             logits = self.model.lm_head(hidden[:LOGIT_ROWS].normal_())
             self._sampler.warm_up(logits[: self.capacity.max_decodes])
             top_logprobs(logits, logits.new_zeros(len(logits), dtype=torch.int32), MAX_LOGPROBS)
+        padding = torch.full((1,), PADDING_ROW, dtype=torch.int32, device=self.device)
+        self._row_state.advance(TokenPlaces(padding, padding), padding)
 
     def graph_shapes(self, max_tokens: int) -> list[StepShape]:
         """Up to that size, the graphs that some step can use."""
@@ -206,9 +208,7 @@ class Runner:
     def _settle(self, computed: Computed, tokens: Tensor) -> None:
         """Move the rows on. Only rank 0's tokens count."""
         if len(tokens):
-            # A sequence that got -1 ends, but its next step may be launched before the host knows.
-            usable = self.team.sharers.broadcast(tokens).clamp_min(0)
-            self._row_state.advance(computed.places, usable)
+            self._row_state.advance(computed.places, self.team.sharers.broadcast(tokens))
 
     def _run_padding(self, shape: StepShape, expansion: Expansion | None = None) -> Tensor:
         self._inputs.upload(NOTHING, shape)

@@ -12,11 +12,12 @@ from tokenmill.kernels.attention.softmax import (
     attend_range,
     begin_softmax,
     end_softmax,
+    find_slots,
     first_seen,
     shared_arguments,
 )
-from tokenmill.kernels.attention.work import AttentionWork
-from tokenmill.kernels.fp8 import store_scaled
+from tokenmill.kernels.attention.work import LONE_TOKENS, AttentionWork
+from tokenmill.kernels.fp8 import load_scale, store_scaled
 from tokenmill.kernels.launch import (
     Block,
     Pointer,
@@ -24,6 +25,7 @@ from tokenmill.kernels.launch import (
     kernel,
     launch,
     next_power_of_2,
+    prefetch,
     release_next,
     tl,
 )
@@ -34,9 +36,14 @@ def choose_tiles(query: Tensor, kv: PagedKV) -> Tiles:
     if query.itemsize == 4 or kv.head_size > 128:
         return Tiles(keys=32, stages=2, warps=4)
     tokens, is_fp8 = len(query), kv.keys.itemsize == 1
-    if tokens <= (4 if is_fp8 else 256):  # several warps share an item, for latency
+    # Several warps share an item, for latency.
+    if is_fp8 and tokens <= LONE_TOKENS:
+        return Tiles(keys=256, stages=1, warps=8)
+    if is_fp8 and tokens <= 4:
+        return Tiles(keys=128, stages=1, warps=4)
+    if not is_fp8 and tokens <= 256:
         return Tiles(keys=64, stages=3, warps=4)
-    # A lone warp never waits at a barrier. FP8 tiles are small, and want a second one in flight.
+    # A single warp never waits at a barrier. FP8 tiles are small, and want a second one in flight.
     if is_fp8:
         return Tiles(keys=32, stages=5, warps=1, registers=224)
     return Tiles(keys=32, stages=3, warps=1)
@@ -106,6 +113,7 @@ def _decode_attention_kernel(
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    PREFETCHES: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -118,6 +126,8 @@ def _decode_attention_kernel(
     heads = kv_head * GROUP + tl.arange(0, BLOCK_M)
     is_head = tl.arange(0, BLOCK_M) < GROUP
     inside = is_head[:, None] & (dims < HEAD_SIZE)
+    out_scale = load_scale(out_scale_ptr)
+    release_next(CHAINED)
 
     for item in range(tl.program_id(1), tl.load(counts_ptr), tl.num_programs(1)):
         # The step's layout was fixed before the first layer, so it needs no wait.
@@ -129,13 +139,20 @@ def _decode_attention_kernel(
         first = 0 if WINDOW is None else first_seen(length - 1, WINDOW)
         span = tl.cdiv(length - first, splits * BLOCK_N) * BLOCK_N
         start = first + split * span
+        stop = tl.minimum(start + span, length)
+        if PREFETCHES:
+            ahead = start + tl.arange(0, 256)
+            lines = find_slots(pages_ptr, ahead, ahead < stop, KV_HEADS, PAGE_SIZE) * HEAD_SIZE
+            LINE: tl.constexpr = 1024 // keys_ptr.dtype.element_ty.primitive_bitwidth
+            for dim in tl.static_range(0, HEAD_SIZE, LINE):
+                prefetch(keys_ptr + lines + dim, CHAINED)
+                prefetch(values_ptr + lines + dim, CHAINED)
         await_inputs(CHAINED)
-        release_next(CHAINED)
 
         offsets = (token * HEADS + heads[:, None]) * HEAD_SIZE + dims
         query, state = begin_softmax(tl.load(query_ptr + offsets, mask=inside, other=0.0), keys_ptr)
         state = attend_range(
-            state, query, None, start, tl.minimum(start + span, length),
+            state, query, None, start, stop,
             pages_ptr, keys_ptr, values_ptr, key_token_scales_ptr, value_token_scales_ptr,
             score_scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, WINDOW, SOFTCAP, BLOCK_N, MASKED=True,
         )  # fmt: skip
@@ -144,7 +161,7 @@ def _decode_attention_kernel(
         out, log_denominator = end_softmax(state, value_scale, value_token_scales_ptr)
 
         if splits == 1:
-            store_scaled(out_ptr + offsets, out, inside, out_scale_ptr)
+            store_scaled(out_ptr + offsets, out, inside, out_scale)
         else:
             index = item * HEADS + heads
             tl.store(partials_ptr + index[:, None] * HEAD_SIZE + dims, out, mask=inside)
@@ -160,7 +177,7 @@ def _decode_attention_kernel(
                     group, in_group, HEADS, HEAD_SIZE, BLOCK_D,
                 )  # fmt: skip
                 merged_ptrs = out_ptr + (token * HEADS + group) * HEAD_SIZE + dims
-                store_scaled(merged_ptrs, merged, in_group & (dims < HEAD_SIZE), out_scale_ptr)
+                store_scaled(merged_ptrs, merged, in_group & (dims < HEAD_SIZE), out_scale)
     if tl.program_id(1) == 0:  # even with no work, this kernel must not end before the last one
         await_inputs(CHAINED)
 
@@ -189,5 +206,7 @@ def decode_attention(
         work.arrivals,
         BLOCK_GROUP=block_group,
         BLOCK_M=max(16, block_group),
-        **shared_arguments(query, kv, places, scoring, choose_tiles(query, kv)),
+        PREFETCHES=len(query) <= LONE_TOKENS,
+        **shared_arguments(query, kv, places, scoring),
+        **choose_tiles(query, kv).arguments(kv.head_size),
     )

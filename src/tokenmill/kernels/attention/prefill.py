@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from tokenmill.kernels.attention.hopper import _hopper_prefill_kernel
 from tokenmill.kernels.attention.scoring import Scoring
 from tokenmill.kernels.attention.softmax import (
     MAX_PROGRAMS,
@@ -15,12 +16,13 @@ from tokenmill.kernels.attention.softmax import (
     first_seen,
     shared_arguments,
 )
-from tokenmill.kernels.attention.work import AttentionWork
-from tokenmill.kernels.fp8 import store_scaled
+from tokenmill.kernels.attention.work import AttentionWork, suits_hopper
+from tokenmill.kernels.fp8 import load_scale, store_scaled
 from tokenmill.kernels.launch import (
     Pointer,
     await_inputs,
     cdiv,
+    hardware,
     kernel,
     launch,
     release_next,
@@ -101,7 +103,7 @@ def _prefill_attention_kernel(
         if sinks_ptr is not None:
             state = add_sinks(state, tl.load(sinks_ptr + heads))
         out, _ = end_softmax(state, value_scale, value_token_scales_ptr)
-        store_scaled(out_ptr + offsets, out, inside, out_scale_ptr)
+        store_scaled(out_ptr + offsets, out, inside, load_scale(out_scale_ptr))
 
 
 def prefill_attention(
@@ -118,16 +120,19 @@ def prefill_attention(
     # Idle programs are not free, so expect a few ragged tiles; more only lengthen the loop.
     full_tiles = cdiv(tokens, work.tile_rows // (heads // kv.kv_heads))
     programs = full_tiles + cdiv(full_tiles, 4) + 4
+    tensors = query, out, out_scale, work.counts, work.prefill_tiles
+    shared, card = shared_arguments(query, kv, places, scoring), hardware(query.device)
+    if work.tile_rows == 128 and suits_hopper(kv.head_size, query.dtype, card):
+        grid = (min(programs * kv.kv_heads, card.processors),)
+        launch(_hopper_prefill_kernel, grid, *tensors, **shared)
+        return
     tiles, window = choose_tiles(query, kv), kv.window
     launch(
         _prefill_attention_kernel,
         (kv.kv_heads, min(programs, MAX_PROGRAMS)),
-        query,
-        out,
-        out_scale,
-        work.counts,
-        work.prefill_tiles,
+        *tensors,
         BLOCK_M=work.tile_rows,
         MASKS_ALL=window is not None and (window.slides or window.size % tiles.keys != 0),
-        **shared_arguments(query, kv, places, scoring, tiles),
+        **shared,
+        **tiles.arguments(kv.head_size),
     )

@@ -23,9 +23,19 @@ class Tiles:
     warps: int
     registers: int | None = None  # a limit for each thread, so that more programs fit at once
 
+    def arguments(self, head_size: int) -> dict[str, Any]:
+        return {
+            "HEAD_SIZE": head_size,
+            "BLOCK_N": self.keys,
+            "BLOCK_D": max(16, next_power_of_2(head_size)),
+            "maxnreg": self.registers,
+            "num_stages": self.stages,
+            "num_warps": self.warps,
+        }
+
 
 def shared_arguments(
-    query: Tensor, kv: PagedKV, places: TokenPlaces, scoring: Scoring, tiles: Tiles
+    query: Tensor, kv: PagedKV, places: TokenPlaces, scoring: Scoring
 ) -> dict[str, Any]:
     scale = scoring.scale if scoring.softcap is None else 2 * scoring.scale / scoring.softcap
     return {
@@ -42,15 +52,9 @@ def shared_arguments(
         "value_scale": kv.value_scale,
         "KV_HEADS": kv.kv_heads,
         "GROUP": query.shape[1] // kv.kv_heads,
-        "HEAD_SIZE": kv.head_size,
         "PAGE_SIZE": kv.page_size,
         "WINDOW": kv.window and (kv.window.size, kv.window.slides),
         "SOFTCAP": scoring.softcap and scoring.softcap * math.log2(math.e),
-        "BLOCK_N": tiles.keys,
-        "BLOCK_D": max(16, next_power_of_2(kv.head_size)),
-        "maxnreg": tiles.registers,
-        "num_stages": tiles.stages,
-        "num_warps": tiles.warps,
     }
 
 
@@ -62,6 +66,25 @@ def first_seen(position: Block, WINDOW: tl.constexpr) -> Block:
     else:
         first = position - position % WINDOW[0]
     return first
+
+
+@kernel()
+def capped(scores: Block, score_scale: Block) -> Block:
+    """The hardware's tanh has 11 bits, too few for scores of up to 50."""
+    return 1.0 - 2.0 / (1.0 + tl.exp2(tl.minimum(scores * score_scale, 64.0)))
+
+
+@kernel()
+def find_slots(
+    pages_ptr: Pointer,
+    positions: Block,
+    live: Block,
+    KV_HEADS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+) -> Block:
+    """Of KV head `program_id(0)`."""
+    pages = tl.load(pages_ptr + positions // PAGE_SIZE, mask=live, other=0).to(tl.int64)
+    return (pages * KV_HEADS + tl.program_id(0)) * PAGE_SIZE + positions % PAGE_SIZE
 
 
 @kernel()
@@ -110,8 +133,7 @@ def attend_range(
             live = (key_positions >= start) & (key_positions < stop)
         else:
             live = tl.full((BLOCK_N,), True, tl.int1)
-        pages = tl.load(pages_ptr + key_positions // PAGE_SIZE, mask=live, other=0).to(tl.int64)
-        slots = (pages * KV_HEADS + tl.program_id(0)) * PAGE_SIZE + key_positions % PAGE_SIZE
+        slots = find_slots(pages_ptr, key_positions, live, KV_HEADS, PAGE_SIZE)
         offsets = slots[:, None] * HEAD_SIZE + dims
         inside = live[:, None]
         if query.shape[1] != HEAD_SIZE:
@@ -123,8 +145,7 @@ def attend_range(
         if key_token_scales_ptr is not None:
             scores *= tl.load(key_token_scales_ptr + slots, mask=live, other=0.0)[None, :]
         if SOFTCAP is not None:
-            # The hardware's tanh has 11 bits, too few for scores of up to 50.
-            scores = 1.0 - 2.0 / (1.0 + tl.exp2(tl.minimum(scores * score_scale, 64.0)))
+            scores = capped(scores, score_scale)
         if MASKED:
             visible = live[None, :]
             if positions is not None:

@@ -13,11 +13,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.kernels.launch import cdiv, hardware, next_power_of_2
+from tokenmill.kernels.gluon import runs_hopper_gluon
+from tokenmill.kernels.launch import Hardware, cdiv, hardware, next_power_of_2
 
 MAX_SPLITS = 64
 MIN_SPLIT_POSITIONS = 128  # below this, merging costs more than splitting gains
+LONE_TOKENS = 2  # with so few decodes, a split is one tile of keys, for latency
 PROGRAMS_PER_PROCESSOR = 4
+
+
+def suits_hopper(head_size: int, dtype: torch.dtype, card: Hardware) -> bool:
+    """Whether prefill has a kernel in Gluon."""
+    return runs_hopper_gluon(card) and head_size == 128 and dtype.itemsize == 2
 
 
 @dataclass(frozen=True)
@@ -35,12 +42,20 @@ class AttentionPlanner:
     """Plans steps for one shape of heads, and owns the scratch memory of split decodes."""
 
     def __init__(
-        self, heads: int, kv_heads: int, head_size: int, dtype: torch.dtype, device: torch.device
+        self,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        dtype: torch.dtype,
+        cached: torch.dtype,
+        device: torch.device,
     ) -> None:
         group = heads // kv_heads
         roomy = dtype.itemsize == 2 and head_size <= 128
-        self.tile_rows = max(64 if roomy else 32, next_power_of_2(group))
+        rows = 128 if suits_hopper(head_size, dtype, hardware(device)) else 64 if roomy else 32
+        self.tile_rows = max(rows, next_power_of_2(group))
         self.tile_tokens = self.tile_rows // group
+        self._lone_split = 256 if cached.itemsize == 1 else 64
         self.extra_items = cdiv(PROGRAMS_PER_PROCESSOR * hardware(device).processors, kv_heads)
         split_items = 2 * self.extra_items  # a split decode has at most twice its extra items
         self._partials = torch.empty(
@@ -67,7 +82,8 @@ class AttentionPlanner:
     def decode_items(self, lengths: NDArray[np.int32]) -> NDArray[np.int64]:
         """Items for tokens 0..n-1, longest context first. Upper bounds will do as `lengths`."""
         tokens = np.argsort(-lengths, kind="stable")
-        span = max(MIN_SPLIT_POSITIONS, cdiv(int(lengths.sum()), self.extra_items))
+        least = self._lone_split if len(lengths) <= LONE_TOKENS else MIN_SPLIT_POSITIONS
+        span = max(least, cdiv(int(lengths.sum()), self.extra_items))
         splits = np.minimum(-(-lengths[tokens] // span), MAX_SPLITS)
         first_items = np.cumsum(splits) - splits
         items = np.stack([tokens, -first_items, splits], axis=1).repeat(splits, axis=0)

@@ -18,6 +18,7 @@ from tokenmill.kernels.fp8 import (
     Fp8Tensor,
     empty_activation,
     if_fixed,
+    load_scale,
     needs_widening,
     store_scaled,
     values_of,
@@ -56,7 +57,7 @@ def _store_tile(
     WIDTH: tl.constexpr = FORM.outputs // 2 if FORM.swiglu else FORM.outputs
     column = part * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
     out_ptrs = out_ptr + pair[None, :] * WIDTH + column
-    store_scaled(out_ptrs, total, is_pair[None, :] & (column < WIDTH), out_scale_ptr)
+    store_scaled(out_ptrs, total, is_pair[None, :] & (column < WIDTH), load_scale(out_scale_ptr))
 
 
 @kernel("x_rows")

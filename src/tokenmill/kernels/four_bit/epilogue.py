@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tokenmill.kernels.fp8 import store_scaled
+from tokenmill.kernels.fp8 import load_scale, store_scaled
 from tokenmill.kernels.launch import Block, Pointer, kernel, tl
 from tokenmill.kernels.swiglu import gated
 
@@ -62,4 +62,6 @@ def store_outputs(
     cols = part * out.shape[0] + tl.arange(0, out.shape[0])
     inside = (cols < width)[:, None] & (token < tokens)[None, :]
     row = token if out_row is None else out_row
-    store_scaled(out_ptr + row[None, :] * width + cols[:, None], out, inside, out_scale_ptr)
+    store_scaled(
+        out_ptr + row[None, :] * width + cols[:, None], out, inside, load_scale(out_scale_ptr)
+    )

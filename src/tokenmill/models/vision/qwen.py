@@ -12,12 +12,12 @@ from transformers import PreTrainedConfig
 
 from tokenmill.errors import ModelError
 from tokenmill.kernels.attention.segments import Segments, choose_tiles, segment_attention
-from tokenmill.kernels.rope import rotate
+from tokenmill.kernels.rope import rotate, rotation_by
 from tokenmill.kernels.transfer import upload
 from tokenmill.layers.attention import Heads
 from tokenmill.layers.linear import Linear, aligned_mlp, load_mlp
 from tokenmill.layers.norm import RMSNorm
-from tokenmill.layers.rope import plain_frequencies, rotation_by
+from tokenmill.layers.rope import plain_frequencies
 from tokenmill.layers.weights import Weights
 from tokenmill.models.base import VisionTower
 from tokenmill.models.vision.base import VisionFamily

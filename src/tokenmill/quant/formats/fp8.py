@@ -153,15 +153,15 @@ class Fp8Weight(NumberFormat):
         return f"FP8 activations per group of {group}" if group else "FP8 activations per token"
 
     def _describe_routes(self) -> str:
-        most_tokens = {
-            choose_route(n, self.values, self._weight_scales, self.input_format, self.dtype): n
-            for n in (2**power for power in range(16))
-        }
+        layer = self.values, self._weight_scales, self.input_format, self.dtype
+        most_tokens = {choose_route(n, *layer): n for n in (2**power for power in range(16))}
         *bounded, last = most_tokens
         if last is Route.REFERENCE:
             return "decoded by PyTorch at each use"
         steps = [f"{route.value} up to {most_tokens[route]} tokens" for route in bounded]
         routes = ", then ".join([*steps, last.value])
+        if (gated := choose_route(most_tokens[last], *layer, gate=True)) is not last:
+            routes += f" (before SwiGLU, {gated.value})"
         return routes if hardware(self.values.device).has_fp8 else f"decoded from bytes: {routes}"
 
     def _scales_by(self, rows: int, columns: int) -> Tensor:

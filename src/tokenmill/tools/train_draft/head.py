@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tokenmill.layers.rope import plain_frequencies, rotation_by
+from tokenmill.kernels.rope import rotation_by
+from tokenmill.layers.rope import plain_frequencies
 from tokenmill.tools.train_draft.pack import Pack
 from tokenmill.tools.train_draft.shape import HeadShape
 

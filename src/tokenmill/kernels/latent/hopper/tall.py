@@ -9,17 +9,8 @@ channels.
 from __future__ import annotations
 
 from tokenmill.kernels.gluon import barrier, gl, gluon_kernel, hopper
-from tokenmill.kernels.latent.hopper.tiles import (
-    allocate,
-    columns,
-    fetch,
-    load_key_scales,
-    load_pages,
-    publish,
-    rows,
-    slots_in,
-    to_float16,
-)
+from tokenmill.kernels.gluon_tiles import allocate, columns, publish, rows, to_float16
+from tokenmill.kernels.latent.hopper.tiles import fetch, load_key_scales, load_pages, slots_in
 from tokenmill.kernels.latent.shares import read_item
 from tokenmill.kernels.launch import Block, Pointer, await_inputs, release_next, tl
 
