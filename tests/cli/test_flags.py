@@ -134,6 +134,12 @@ def test_a_mistake_in_the_servers_own_settings_is_one_line(tokenmill, flags, mes
     assert message in err
 
 
+def test_a_model_in_an_unknown_users_home_is_one_line(tokenmill):
+    code, out, err = tokenmill("generate", "~no-such-user/m", "hi")
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert "'~no-such-user/m' is not a folder" in err
+
+
 def test_a_missing_prompt_is_not_awaited_from_a_terminal(tokenmill):
     assert "no prompt" in tokenmill("generate", "model", typed=True).err
 

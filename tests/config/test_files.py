@@ -1,6 +1,8 @@
+from pathlib import Path
+
 import pytest
 
-from tokenmill.config.files import parse_jsonl, placed_lines, read_text
+from tokenmill.config.files import expand_home, parse_jsonl, placed_lines, read_text
 from tokenmill.config.yaml_file import read_yaml
 from tokenmill.errors import FileError
 
@@ -63,6 +65,16 @@ def test_bad_jsonl_is_reported_with_its_line(saved, content, message):
     with pytest.raises(FileError, match=message) as caught:
         read_jsonl(path)
     assert str(caught.value).startswith(str(path))
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert expand_home("~/model") == expand_home(Path("~/model")) == tmp_path / "model"
+
+
+@pytest.mark.parametrize("name", ["~no-such-user/model", "~a\0b/model", "./~/model"])
+def test_a_tilde_that_names_no_home_stays(name):
+    assert expand_home(name) == Path(name)
 
 
 def test_a_missing_file_or_a_folder_is_a_file_error(tmp_path):

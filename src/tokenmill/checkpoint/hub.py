@@ -14,6 +14,7 @@ from huggingface_hub.errors import (
 from tqdm.auto import tqdm
 
 from tokenmill.checkpoint.layout import MODELOPT_STATE, NOT_WEIGHTS, SINGLE_FILE, indexed_shards
+from tokenmill.config.files import expand_home
 from tokenmill.errors import ModelError
 
 # Configs, tokenizers, chat templates and the code that `trust_remote_code` may run.
@@ -22,7 +23,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", M
 
 def locate(model: str, *, revision: str | None, weights: bool) -> Path:
     """The folder `model`, or else a snapshot of the Hub repository of that name."""
-    path = Path(model).expanduser()
+    path = expand_home(model)
     if not model:
         raise ModelError("no model was given: name a folder or a Hugging Face repository")
     if _is_folder(path):

@@ -1,12 +1,13 @@
 """Images inside a prompt file's lines: where they are, and how results name them."""
 
 import hashlib
-import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
+
+from tokenmill.config.files import expand_home
 
 _SOURCE_KEYS = ("image", "image_url", "video", "video_url", "url", "path")
 
@@ -17,7 +18,7 @@ def locate_image(name: str, folder: Path) -> Path | str:
         return Path(unquote(urlsplit(name).path))
     if re.match(r"\w+://|data:", name, re.IGNORECASE):  # the engine says which schemes it reads
         return name
-    return folder / os.path.expanduser(name)  # noqa: PTH111, as Path's raises for an unknown user
+    return folder / expand_home(name)
 
 
 def without_pixels(name: str) -> str:

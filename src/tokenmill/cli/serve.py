@@ -14,7 +14,7 @@ from tokenmill.cli.options import with_server_settings
 from tokenmill.cli.terminal import set_up_logging, show_log_of
 from tokenmill.cli.torchrun import take_place_among_ranks
 from tokenmill.config.declare import options_of
-from tokenmill.config.files import read_text
+from tokenmill.config.files import expand_home, read_text
 from tokenmill.config.serving import API_KEY_VARIABLES, ServerSettings
 from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
@@ -78,7 +78,7 @@ def _complete(server: ServerSettings) -> ServerSettings:
     from_environment = [key for name in API_KEY_VARIABLES if (key := os.environ.get(name))]
     template = server.chat_template
     if template is not None and "{" not in template:
-        template = read_text(os.path.expanduser(template))  # noqa: PTH111 - Path's may raise
+        template = read_text(expand_home(template))
         if not template.strip():
             raise SettingsError(f"the chat template {server.chat_template} is empty")
     keys = server.api_key or from_environment[:1]

@@ -1,14 +1,12 @@
 """`eplb_config`: how experts are placed on ranks, in TensorRT-LLM's keys and vLLM's."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tokenmill.config.declare import brief, option, options_of, unknown_key, validated
-from tokenmill.config.files import parse_json
+from tokenmill.config.files import expand_home, parse_json
 from tokenmill.config.kinds import Choice, Integer, Number, Several, Switch, Table, Text, Unfit
 from tokenmill.config.yaml_file import read_yaml
 from tokenmill.errors import FileError, SettingsError
@@ -60,7 +58,7 @@ class _Destination(Text):
         path = super().check(value)
         if "\0" in path:
             raise Unfit
-        return str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111 - Path's may raise
+        return str(expand_home(path).absolute())
 
 
 @validated(SettingsError, lambda name: unknown_key("eplb_config key", name, options_of(Balancing)))

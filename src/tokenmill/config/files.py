@@ -23,6 +23,13 @@ _BYTE_ORDER_MARKS = (
 )
 
 
+def expand_home(path: StrPath) -> Path:
+    """As in a shell, `~name` stays as it is if there is no such user."""
+    with suppress(ValueError):  # a name that no user can have, such as one with a NUL
+        path = os.path.expanduser(path)  # noqa: PTH111 - Path's raises for an unknown user
+    return Path(path)
+
+
 def read_bytes(path: StrPath, most: int = -1) -> bytes:
     try:
         with Path(path).open("rb") as file:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from tokenmill.config.files import expand_home
 from tokenmill.config.settings import Settings
 from tokenmill.errors import SettingsError
 from tokenmill.kernels.launch import hardware
@@ -57,7 +58,7 @@ def check_triton_toolchain() -> None:
             f"Triton needs Python's headers, and {header} is missing: "
             f"install them (apt install python3-dev), {_OR_CPU}"
         )
-    home = Path(os.environ.get("TRITON_HOME", "~")).expanduser()
+    home = expand_home(os.environ.get("TRITON_HOME", "~"))
     cache = Path(os.environ.get("TRITON_CACHE_DIR", home / ".triton" / "cache"))
     try:
         cache.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tokenmill.checkpoint.json_files import read_json
+from tokenmill.config.files import expand_home
 from tokenmill.errors import FileError, ModelError
 
 _MODEL_SUBFOLDERS = {"additional_chat_templates", ".cache"}
@@ -19,7 +20,7 @@ class Destination:
     def __init__(self, path: Path, inputs: Iterable[Path], *, overwrite: bool) -> None:
         self._name = path
         self._overwrite = overwrite
-        self.path = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
+        self.path = Path(os.path.realpath(expand_home(path)))
         self.protect(inputs)
         with self._reporting_failure():
             self._check_replaceable()

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from tokenmill.config.files import expand_home
 from tokenmill.config.settings import Settings
 from tokenmill.engine.process.lifetime import Process, run_module, socket_pair
 from tokenmill.engine.process.link import Link
@@ -145,7 +146,7 @@ def _start_follower() -> tuple[Sockets, Process]:
 
 
 def _source(name: str, folder: Path) -> Source:
-    is_local = Path(name).expanduser() == folder
+    is_local = expand_home(name) == folder
     # A snapshot's folder is named after its commit.
     return Source(str(folder.absolute()) if is_local else name, revision=folder.name)
 

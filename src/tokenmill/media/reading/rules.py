@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from tokenmill.config.files import expand_home
 from tokenmill.config.settings import Settings
 from tokenmill.errors import RequestError, SettingsError
 
@@ -57,9 +58,9 @@ class MediaRules:
 
 def _resolve_folder(given: str) -> Path:
     try:
-        folder = Path(os.path.realpath(Path(given).expanduser()))
+        folder = Path(os.path.realpath(expand_home(given)))
         if folder.is_dir():
             return folder
-    except (OSError, RuntimeError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise SettingsError(f"allowed_local_media_path {given!r} is unusable: {error}") from None
     raise SettingsError(f"allowed_local_media_path {given!r} is not a folder")

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 from transformers import PreTrainedConfig
 
@@ -11,6 +10,7 @@ from tokenmill.checkpoint.hub import download_files, locate
 from tokenmill.checkpoint.pickled import PICKLED_FILE, PickledTensors
 from tokenmill.checkpoint.reader import CheckpointReader, RandomReader
 from tokenmill.checkpoint.tensors import TensorFiles
+from tokenmill.config.files import expand_home
 from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError, SettingsError
 from tokenmill.layers.attention import Heads
@@ -41,7 +41,7 @@ class HeadFactory:
 
     def download(self) -> None:
         """Safetensors if there are any, as many heads have both."""
-        if self._settings.load_format == "dummy" or self.folder == Path(self._name).expanduser():
+        if self._settings.load_format == "dummy" or self.folder == expand_home(self._name):
             return
         with self._naming_the_head():
             locate(self._name, revision=self.folder.name, weights=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from tokenmill.checkpoint.config import load_config
 from tokenmill.checkpoint.hub import download_files, locate
 from tokenmill.checkpoint.json_files import read_json
+from tokenmill.config.files import expand_home
 from tokenmill.config.settings import Settings
 from tokenmill.errors import ModelError
 from tokenmill.models.factory import check_supported
@@ -44,7 +45,7 @@ class Source:
         check_supported(self.config)
 
     def download(self) -> None:
-        if self.folder == Path(self._model).expanduser():
+        if self.folder == expand_home(self._model):
             return
         commit = self.folder.name
         locate(self._model, revision=commit, weights=True)
