@@ -59,9 +59,19 @@ class Blueprint:
     ) -> Parts:
         """Loads the weights. `vocab_size` counts the ids that may be sampled."""
         dtype = choose_dtype(self._settings.dtype, self._config.dtype, device)
-        model = self._factory, self.recipe, self._settings, device, dtype, vocab_size
         try:
-            started = start_runner(*model, timer, ranks, announce, self.drafts)
+            started = start_runner(
+                self._factory,
+                self._settings,
+                recipe=self.recipe,
+                drafts=self.drafts,
+                device=device,
+                dtype=dtype,
+                vocab_size=vocab_size,
+                timer=timer,
+                ranks=ranks,
+                announce=announce,
+            )
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
