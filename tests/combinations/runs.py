@@ -147,8 +147,7 @@ def _watching(draw, device):
         seen["expanded chunks"] += len(arranged.expanded)
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in (runner, drafting_runner):
-            patch.setattr(module, "top_logprobs", _with_logits)
+        patch.setattr(runner, "top_logprobs", _with_logits)
         if device == "cpu":
             patch.setattr(runner, "StepGraphs", GraphsByHand)
         if draw.adaptive:  # depths then vary, and alike in every run

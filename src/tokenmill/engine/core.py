@@ -23,8 +23,8 @@ from tokenmill.runner.device import check_machine
 from tokenmill.runner.encoder import PictureTooLargeError
 from tokenmill.runner.memory import is_out_of_memory
 from tokenmill.runner.results import PendingResult
-from tokenmill.runner.sampler import TokenMasks
 from tokenmill.runner.timing import PhaseTimer
+from tokenmill.runner.token_masks import TokenMasks
 from tokenmill.scheduler.news import SchedulerStats
 from tokenmill.scheduler.plan import Step, StepPlan
 from tokenmill.scheduler.sequence import SequenceSpec

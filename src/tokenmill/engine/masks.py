@@ -11,7 +11,7 @@ from tokenmill.engine.cores import count_cores
 from tokenmill.engine.guide import Bits, Guide
 from tokenmill.errors import RequestError
 from tokenmill.kernels.launch import cdiv
-from tokenmill.runner.sampler import TokenMasks
+from tokenmill.runner.token_masks import TokenMasks
 from tokenmill.scheduler.plan import StepPlan
 from tokenmill.scheduler.sequence import Sequence
 

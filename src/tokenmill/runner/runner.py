@@ -23,8 +23,9 @@ from tokenmill.runner.kv_cache import CacheLayout, KVCache
 from tokenmill.runner.planning import make_planners
 from tokenmill.runner.results import DeviceLogprobs, PendingResult, join_logprobs
 from tokenmill.runner.row_state import RowState
-from tokenmill.runner.sampler import Sampler, TokenMasks
+from tokenmill.runner.sampler import Sampler
 from tokenmill.runner.team import Team
+from tokenmill.runner.token_masks import TokenMasks
 from tokenmill.scheduler.plan import Chunk, Span, Step, StepPlan
 
 LOGIT_ROWS = 512  # logits are made this many rows at a time, which bounds their memory
@@ -101,20 +102,10 @@ class Runner:
         return Unsampled(computed, np.array(host_rows), scores)
 
     def sample(self, step: Unsampled, masks: TokenMasks | None = None) -> PendingResult:
-        (hidden, places, *_), host_rows, prompt_logprobs = step
-        if not len(host_rows):
-            return PendingResult(places.rows, None, prompt_logprobs)
-        count = self._sampler.num_logprobs(host_rows)
-        tokens, logprobs = [], []
-        for part in slices(len(host_rows)):
-            logits = self.model.lm_head(hidden[part])
-            rows = places.rows[part], places.positions[part], host_rows[part]
-            tokens.append(self._sampler.sample(logits, *rows, masks and masks.within(part)))
-            if count is not None:
-                logprobs.append(top_logprobs(logits, tokens[-1].clamp_min(0), count))
-        sampled = torch.cat(tokens) if len(tokens) > 1 else tokens[0]
-        self._settle(step.computed, sampled)
-        return PendingResult(sampled, join_logprobs(logprobs), prompt_logprobs)
+        computed, host_rows, prompt_logprobs = step
+        tokens, logprobs = self._sample_in_slices(computed, host_rows, masks)
+        self._settle(computed, tokens)
+        return PendingResult(tokens, logprobs, prompt_logprobs)
 
     def join(self, step: Step) -> None:
         """This rank's share of what rank 0 does in `launch`."""
@@ -200,6 +191,32 @@ class Runner:
         tokens, chunks, expanded = asked.max(axis=0).tolist()
         shape = mixed_shape(tokens, self.capacity.max_decodes) if chunks else decode_shape(tokens)
         return shape, expanded > 0
+
+    def _sample_in_slices(
+        self,
+        computed: Computed,
+        host_rows: np.ndarray,
+        masks: TokenMasks | None,
+        drafts: Tensor | None = None,
+    ) -> tuple[Tensor, DeviceLogprobs | None]:
+        """`host_rows` and any `drafts` to match have an entry for each row of logits."""
+        hidden, places, width = computed.hidden, computed.places, computed.width
+        if not len(host_rows):
+            return places.rows, None
+        count = self._sampler.num_logprobs(host_rows)
+        tokens, logprobs = [], []
+        for part in slices(len(host_rows), width):
+            logits = self.model.lm_head(hidden[part])
+            rows = places.rows[part], places.positions[part], host_rows[part]
+            own_masks = masks and masks.within(part)
+            if drafts is None:
+                tokens.append(self._sampler.sample(logits, *rows, own_masks))
+            else:
+                own_drafts = drafts[part].view(-1, width)[:, :-1]
+                tokens.append(self._sampler.sample_runs(logits, *rows, own_drafts, own_masks))
+            if count is not None:
+                logprobs.append(top_logprobs(logits, tokens[-1].clamp_min(0), count))
+        return torch.cat(tokens) if len(tokens) > 1 else tokens[0], join_logprobs(logprobs)
 
     def _share_logits(self, hidden: Tensor, width: int = 1) -> None:
         for part in slices(len(hidden), width):

@@ -1,10 +1,7 @@
 """Each running sequence's sampling settings, kept on the device so that steps upload nothing."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill.config.sampling import (
@@ -25,6 +22,7 @@ from tokenmill.kernels.penalties import (
 )
 from tokenmill.kernels.sampling import SamplingState, sample_tokens
 from tokenmill.kernels.transfer import upload
+from tokenmill.runner.token_masks import TokenMasks
 from tokenmill.scheduler.plan import REJECTED
 from tokenmill.scheduler.sequence import Sequence
 
@@ -33,29 +31,6 @@ MIN_TEMPERATURE = 1e-5  # anything colder is greedy
 MIN_TOP_P = 1e-30  # keeps a tiny top_p from rounding to zero in float32
 NO_LOGPROBS = -1
 NO_DRAFT = -3  # equals nothing that is sampled
-
-
-class TokenMasks(NamedTuple):
-    """The tokens that some rows of logits are confined to, on the host."""
-
-    indices: NDArray[np.int32]  # [m]: of those rows, ascending
-    bits: NDArray[np.int32]  # [m, ceil(vocab_size / 32)]: token t is bit t % 32 of word t // 32
-
-    def within(self, part: slice) -> "TokenMasks | None":
-        """For `logits[part]`."""
-        start, stop = np.searchsorted(self.indices, (part.start, part.stop))
-        if start == stop:
-            return None
-        return TokenMasks(self.indices[start:stop] - part.start, self.bits[start:stop])
-
-    def every(self, step: int, first: int) -> "TokenMasks | None":
-        """For `logits[first::step]`."""
-        chosen = self.indices % step == first
-        return TokenMasks(self.indices[chosen] // step, self.bits[chosen]) if chosen.any() else None
-
-    def last_of_runs(self) -> NDArray[np.int64]:
-        """The rows with a mask whose next row has none."""
-        return np.setdiff1d(self.indices, self.indices - 1).astype(np.int64)
 
 
 class Sampler:

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.kernels.logprobs import top_logprobs
 from tokenmill.kernels.paged_kv import TokenPlaces
 from tokenmill.kernels.transfer import upload
 from tokenmill.layers.batch import Batch, Taps
@@ -24,10 +23,11 @@ from tokenmill.runner.encoder import EncoderPlan
 from tokenmill.runner.graphs import decode_shape
 from tokenmill.runner.inputs import NOTHING, Arranged, StepInputs, StepShape
 from tokenmill.runner.kv_cache import CacheLayout
-from tokenmill.runner.results import PendingResult, Stopwatch, join_logprobs
-from tokenmill.runner.runner import LOGIT_ROWS, Computed, Runner, Unsampled, doublings, slices
-from tokenmill.runner.sampler import NO_DRAFT, TokenMasks, without_rejected
+from tokenmill.runner.results import PendingResult, Stopwatch
+from tokenmill.runner.runner import LOGIT_ROWS, Computed, Runner, Unsampled, doublings
+from tokenmill.runner.sampler import NO_DRAFT, without_rejected
 from tokenmill.runner.team import Team
+from tokenmill.runner.token_masks import TokenMasks
 from tokenmill.scheduler.plan import REJECTED, Step, StepPlan
 
 
@@ -75,21 +75,10 @@ class DraftingRunner(Runner):
 
     def sample(self, step: Unsampled, masks: TokenMasks | None = None) -> PendingResult:
         computed, host_rows, prompt_logprobs = step
-        hidden, places, width = computed.hidden, computed.places, computed.width
-        drafts = self._drafts_to_match(computed, masks)
-        count = self._sampler.num_logprobs(host_rows) if len(hidden) else None
-        host_rows = host_rows.repeat(width)
-        runs, logprobs = [], []
-        for part in slices(len(hidden), width):
-            logits = self.model.lm_head(hidden[part])
-            rows = places.rows[part], places.positions[part], host_rows[part]
-            own = drafts[part].view(-1, width)[:, :-1]
-            runs.append(self._sampler.sample_runs(logits, *rows, own, masks and masks.within(part)))
-            if count is not None:
-                logprobs.append(top_logprobs(logits, runs[-1].clamp_min(0), count))
-        tokens = torch.cat(runs) if runs else drafts
+        host_rows, drafts = host_rows.repeat(computed.width), self._drafts_to_match(computed, masks)
+        tokens, logprobs = self._sample_in_slices(computed, host_rows, masks, drafts)
         self._settle(computed, tokens)
-        return PendingResult(tokens, join_logprobs(logprobs), prompt_logprobs, self._stopwatch)
+        return PendingResult(tokens, logprobs, prompt_logprobs, self._stopwatch)
 
     def join(self, step: Step) -> None:
         if step.is_whole:
