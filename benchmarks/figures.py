@@ -68,7 +68,7 @@ PARTS = {
         (
             "small_model.py {folder}/linux-doc.txt {folder}/small --seconds 90",
             "tokenmill train-draft {folder}/small {folder}/head "
-            "--data {folder}/small/prompts.jsonl --max-tokens 96",
+            "--data {folder}/small/prompts.jsonl --max-tokens 96 --overwrite",
             "speculation.py gain {folder}/small {folder}/head --json {json}",
         ),
         needs="linux-doc.txt",
@@ -78,7 +78,7 @@ PARTS = {
     "balance": Part(("balance.py",), gpu_gigabytes=0),
     "quantization": Part(
         tuple(
-            f"tokenmill quantize {SMOLLM} {{folder}}/{name} --device cpu "
+            f"tokenmill quantize {SMOLLM} {{folder}}/{name} --device cpu --overwrite "
             f"--quality-text {{folder}}/opticks.txt {flags}"
             for name, flags in QUANTIZED.items()
         ),

@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,9 @@ import torch
 
 import tokenmill.kernels
 from tokenmill.kernels.fp8 import FP8
+from tokenmill.kernels.fp8_matmul.scales import WeightScales
+from tokenmill.kernels.hopper_matmul import streamed
+from tokenmill.kernels.launch import cdiv, next_power_of_2
 from tokenmill.kernels.small_matmul import choose_tiles, max_tokens
 
 pytest.importorskip("triton")
@@ -112,3 +117,21 @@ def test_tiles_follow_the_batch_and_stay_pipelined(card, dtype):
             assert tokens <= tiles.tokens < max(2 * tokens, 17)
             assert tiles.stages >= 4
             assert tiles.inputs * dtype.itemsize >= 64  # two sectors of memory a row
+
+
+@pytest.mark.parametrize("processors", [78, 114, 132], ids=["H20", "H100 PCIe", "H100 SXM"])
+@pytest.mark.parametrize("has_blocks", [False, True])
+def test_streamed_tiles_fit_and_stay_pipelined_for_any_shape(processors, has_blocks):
+    card = replace(CARDS[90], processors=processors)
+    lengths = [128 * n for n in (2, 7, 32, 127, 128, 129, 231, 255, 256, 257, 416)]
+    for outputs, inputs in product((64, 2048, 5120, 8192, 12288, 17024, 150_000), lengths):
+        weight = torch.empty(outputs, inputs, dtype=FP8, device="meta")
+        grid = torch.empty(cdiv(outputs, 128), inputs // 128, device="meta")
+        scales, group = (WeightScales(grid, (128, 128)), 128) if has_blocks else (None, None)
+        for power in range(streamed.max_tokens(weight, scales, group).bit_length()):
+            tiles = streamed.choose_tiles(1 << power, weight, has_blocks, card)
+            steps = cdiv(inputs, tiles.fold * streamed.ROW_BYTES)
+            row_bytes = tiles.stages * streamed.ROW_BYTES
+            row_bytes += has_blocks * 4 * next_power_of_2(2 * steps)
+            assert (64 + max(8, tiles.fold << power)) * row_bytes + 1024 <= card.shared_memory
+            assert tiles.stages >= min(2, steps)

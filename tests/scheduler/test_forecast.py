@@ -76,3 +76,23 @@ def test_an_urgent_request_does_not_wait_for_the_forecast(priority, is_admitted)
     traffic.step()
     traffic.add(1, priority=priority)
     assert bool(traffic.step().admitted) == is_admitted
+
+
+def test_answers_that_are_cut_short_lower_the_forecast():
+    """As a stop string does."""
+    traffic = Traffic(room=300)
+    traffic.add(200, may_stop=True, max_tokens=2000)
+    traffic.preemptions()
+    traffic.add(200, may_stop=True, max_tokens=2000)
+    for sequence in traffic.step().sampled:
+        traffic.scheduler.abort(sequence.spec.id)
+    traffic.add(400, may_stop=True, max_tokens=2000)
+    assert len(traffic.step().admitted) == 400
+
+
+def test_a_few_answers_make_no_forecast():
+    traffic = Traffic(room=300)
+    traffic.add(10, may_stop=True, max_tokens=2000)
+    traffic.preemptions()
+    traffic.add(400, may_stop=True, max_tokens=2000)
+    assert len(traffic.step().admitted) == 400

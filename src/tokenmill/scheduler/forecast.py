@@ -16,7 +16,7 @@ from tokenmill.scheduler.geometry import Windows
 from tokenmill.scheduler.sequence import Sequence
 
 LARGE_BATCH = 256
-RECENT = 128  # answers whose lengths are remembered
+RECENT = 128  # answers whose lengths are remembered; at first, all count as empty
 
 
 class Forecast:
@@ -25,12 +25,15 @@ class Forecast:
     def __init__(self, page_size: int, windows: Windows) -> None:
         self._page_size = page_size
         self._growth = windows.count(None)  # a window's pages soon stop growing
-        self._answers: deque[int] = deque(maxlen=RECENT)
+        self._answers: deque[int] = deque([0] * RECENT, maxlen=RECENT)
         self._usual_answer = 0
         self._demand: NDArray[np.int64] | None = None  # by time: pages beyond those held now
 
     def note_answer(self, sequence: Sequence) -> None:
-        self._answers.append(len(sequence.tokens) - len(sequence.spec.prompt))
+        """However it has ended: a stop string, too, ends it by an abort."""
+        length = len(sequence.tokens) - len(sequence.spec.prompt)
+        if length and _may_stop(sequence):
+            self._answers.append(length)
 
     def begin_step(self) -> None:
         self._demand = None
@@ -40,7 +43,7 @@ class Forecast:
         if len(decoding) < LARGE_BATCH:
             return True
         if self._demand is None:
-            self._usual_answer = median_low(self._answers or [0])
+            self._usual_answer = median_low(self._answers)
             self._demand = self._demand_of(decoding)
         own = self._demand_of([newcomer])
         short, long = sorted((self._demand, own), key=len)
@@ -64,6 +67,10 @@ class Forecast:
 
     def _expected_length(self, sequence: Sequence) -> int:
         """`max_tokens` is often the whole context, so it counts only if nothing else can stop."""
-        if not sequence.stop_ids and not sequence.spec.params.stop:
+        if not _may_stop(sequence):
             return sequence.max_length
         return min(len(sequence.spec.prompt) + self._usual_answer, sequence.max_length)
+
+
+def _may_stop(sequence: Sequence) -> bool:
+    return bool(sequence.stop_ids or sequence.spec.params.stop)

@@ -140,7 +140,6 @@ class Scheduler:
                 elif len(sequence.tokens) == sequence.max_length:
                     reason = "length"
             if reason:
-                self._forecast.note_answer(sequence)
                 self._finish(sequence)
             cached = sequence.num_cached
             new_tokens.append(
@@ -319,6 +318,7 @@ class Scheduler:
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True
+        self._forecast.note_answer(sequence)
         del self._unfinished[sequence.spec.id]
         if sequence.row == NO_ROW:
             self._waiting.discard(sequence)

@@ -53,8 +53,10 @@ def max_tokens(weight: Tensor, scales: WeightScales | None, input_group: int | N
     """0 for a layer that it cannot multiply."""
     if scales is None or scales.run_length(input_group) is None:
         return 128
-    has_blocks = scales.block[1] == BLOCK and input_group in (BLOCK, None)
-    return 64 if has_blocks and weight.shape[1] % BLOCK == 0 else 0
+    blocks, rest = divmod(weight.shape[1], BLOCK)
+    if rest or scales.block[1] != BLOCK or input_group not in (BLOCK, None):
+        return 0
+    return 64 if blocks <= 128 else 32 if blocks <= 256 else 0  # the scales take shared memory
 
 
 @dataclass(frozen=True)
@@ -76,11 +78,10 @@ def choose_tiles(tokens: int, weight: Tensor, has_blocks: bool, card: Hardware) 
     stage_bytes, other_bytes = tile_rows * ROW_BYTES, 2048
     if has_blocks:
         other_bytes += tile_rows * next_power_of_2(2 * steps) * 4
+    stages = 3 if stage_bytes <= 32 << 10 else 2
     if sharers == 1 or (sharers == 2 and steps > 8):  # few programs must keep memory busy for long
-        stages = min((card.shared_memory // sharers - other_bytes) // stage_bytes, 8)
-    else:
-        stages = 3 if stage_bytes <= 32 << 10 else 2
-    return Tiles(fold, min(stages, steps), is_narrow=sharers <= 2)
+        stages = max(stages, (card.shared_memory // sharers - other_bytes) // stage_bytes)
+    return Tiles(fold, min(stages, steps, 8), is_narrow=sharers <= 2)
 
 
 @gluon_kernel()
