@@ -54,7 +54,7 @@ def test_block_runs(block, tmp_path, monkeypatch, capsys):
     if "import modelopt" in code:
         pytest.importorskip("modelopt")
     with ExitStack() as stack:
-        if "OpenAI(" in code:
+        if "OpenAI(" in code or "://" in code:  # it may call only a server of our own
             assert DEFAULT_URL in code
             (model,) = hub_names(code)
             code = code.replace(DEFAULT_URL, stack.enter_context(serving(model, rigged=False)).url)
