@@ -24,6 +24,7 @@ from tests.docs.pages import (
     tokenmill_arguments,
     tokens_of,
 )
+from tests.docs.recipes import RECIPES
 from tests.docs.stand_ins import write_settings_files
 from tokenmill.cli import bench
 from tokenmill.cli.main import app
@@ -116,8 +117,10 @@ def test_commands_parse(block, parse, monkeypatch):
                 project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
                 extras = re.findall(r"\w+", "".join(re.findall(r"\[.*?\]", " ".join(words))))
                 assert set(extras) <= set(project["optional-dependencies"])
-            case ["pytest", *_] if block.page == "CONTRIBUTING.md":
+            case ["pytest", *_] if block.heading in RECIPES:
                 pass  # test_recipes.py runs them
+            case ["pytest", path, *_]:
+                assert (ROOT / path).exists()
             case [program, *words]:
                 assert program in SYSTEM_TOOLS and "tokenmill" not in words, f"unchecked: {command}"
 
@@ -172,3 +175,8 @@ def test_links_lead_somewhere(page):
         target = (ROOT / page).parent / name if name else ROOT / page
         assert target.exists(), link
         assert not anchor or anchor in anchors_of(target), link
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {link.partition("#")[0] for link in links_of("README.md")}
+    assert set(PAGES) - linked == {"README.md"}

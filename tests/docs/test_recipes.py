@@ -11,12 +11,7 @@ from tests.docs.pages import SHELLS, blocks_in, commands_of
 from tests.docs.recipes import RECIPES, copy_project, follow
 
 STEPS = [block for blocks in RECIPES.values() for block in blocks]
-CHECKS = [
-    command
-    for block in blocks_in(*SHELLS)
-    for command in commands_of(block)
-    if command.words[0] == "pytest"
-]
+CHECKS = [command for block in STEPS if block.language in SHELLS for command in commands_of(block)]
 
 
 @pytest.fixture(scope="module")
