@@ -110,7 +110,7 @@ class Engine:
             no_files, self.quantization_config, Settings(**self.settings)
         )
         reader = RandomReader(torch.device("cpu"), self.dtype, seed=0)
-        model = FAMILIES[self.family](config, Weights(reader, quantization))
+        model = FAMILIES[self.family].build(config, Weights(reader, quantization))
         if self.tokens:
             capacity = Capacity(self.tokens, self.tokens, max_model_len=64, num_pages=1)
             Runner(model, CacheLayout(model.cache_specs, 32), capacity, config.vocab_size).warm_up()

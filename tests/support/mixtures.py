@@ -6,9 +6,9 @@ from tests.support.latent import write_tiny_deepseek
 from tests.support.tiny_models import write_tiny_model
 from tokenmill.balance import balancer
 from tokenmill.balance.mover import Mover
-from tokenmill.models.factory import _MIXTURES
+from tokenmill.models.factory import FAMILIES
 
-MIXTURE_FAMILIES = sorted(_MIXTURES)
+MIXTURE_FAMILIES = sorted(name for name, family in FAMILIES.items() if family.mixture)
 # The producers' checkpoints that have experts.
 QUANTIZED_MIXTURES = [
     "modelopt-mixtral-fp8",

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -41,20 +41,29 @@ from tokenmill.quant.description import Quantization
 
 logger = logging.getLogger(__name__)
 
-FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], CausalLM]] = {
-    "deepseek_v2": build_deepseek,
-    "deepseek_v3": build_deepseek,
-    "granite": build_granite,
-    "granitemoe": build_granite_moe,
-    "llama": build_llama,
-    "llama4_text": build_llama4,
-    "ministral": build_mistral,  # what transformers calls a Mistral with `layer_types`
-    "mistral": build_mistral,
-    "mixtral": build_mixtral,
-    "qwen2": build_qwen2,
-    "qwen2_moe": build_qwen2_moe,
-    "qwen3": build_qwen3,
-    "qwen3_moe": build_qwen3_moe,
+
+@dataclass(frozen=True)
+class Family:
+    build: Callable[[PreTrainedConfig, Weights], CausalLM]
+    mixture: Callable[[PreTrainedConfig], Mixture] | None = None  # describes its experts
+    check: Callable[[PreTrainedConfig], None] | None = None  # its own refusals; needs no weights
+    has_latent_cache: bool = False
+
+
+FAMILIES: dict[str, Family] = {
+    "deepseek_v2": Family(build_deepseek, deepseek_mixture, has_latent_cache=True),
+    "deepseek_v3": Family(build_deepseek, deepseek_mixture, has_latent_cache=True),
+    "granite": Family(build_granite, check=check_multipliers),
+    "granitemoe": Family(build_granite_moe, mixtral_mixture, check=check_multipliers),
+    "llama": Family(build_llama),
+    "llama4_text": Family(build_llama4, llama4_mixture, check=check_llama4),
+    "ministral": Family(build_mistral),  # what transformers calls a Mistral with `layer_types`
+    "mistral": Family(build_mistral),
+    "mixtral": Family(build_mixtral, mixtral_mixture),
+    "qwen2": Family(build_qwen2),
+    "qwen2_moe": Family(build_qwen2_moe, qwen_mixture),
+    "qwen3": Family(build_qwen3),
+    "qwen3_moe": Family(build_qwen3_moe, qwen_mixture),
 }
 VISION_FAMILIES: dict[str, VisionFamily] = {
     "idefics3": IDEFICS3,
@@ -64,15 +73,6 @@ VISION_FAMILIES: dict[str, VisionFamily] = {
 }
 _TEXT_FAMILIES = {"qwen2_5_vl_text": "qwen2"}  # of types that occur only inside a vision model
 _TEXT_BODIES = "model", "language_model.model"  # the second if it was cut out of a vision model
-_MIXTURES: dict[str, Callable[[PreTrainedConfig], Mixture]] = {
-    "deepseek_v2": deepseek_mixture,
-    "deepseek_v3": deepseek_mixture,
-    "granitemoe": mixtral_mixture,
-    "llama4_text": llama4_mixture,
-    "mixtral": mixtral_mixture,
-    "qwen2_moe": qwen_mixture,
-    "qwen3_moe": qwen_mixture,
-}
 
 
 def has_native_file(whole: PreTrainedConfig) -> bool:
@@ -100,16 +100,15 @@ def check_supported(whole: PreTrainedConfig) -> None:
     _attention_weights(config)
     _mixture_of(config)
     check_rope(config)
-    if config.model_type.startswith("granite"):
-        check_multipliers(config)
-    if config.model_type == "llama4_text":
-        check_llama4(config)
+    if check := FAMILIES[config.model_type].check:
+        check(config)
     if vision:
         vision.check(whole)
 
 
 def has_latent_cache(config: PreTrainedConfig) -> bool:
-    return FAMILIES.get(_text_config(config).model_type) is build_deepseek
+    family = FAMILIES.get(_text_config(config).model_type)
+    return family is not None and family.has_latent_cache
 
 
 def read_model(
@@ -141,7 +140,7 @@ def _build(whole: PreTrainedConfig, weights: Weights, *, sees: bool) -> CausalLM
     vision, config = VISION_FAMILIES.get(whole.model_type), _text_config(whole)
     bodies = vision.bodies if vision else _TEXT_BODIES
     body = next((each for each in bodies if weights.reader.has_module(f"{each}.layers")), bodies[0])
-    model = FAMILIES[config.model_type](config, replace(weights, body=body))
+    model = FAMILIES[config.model_type].build(config, replace(weights, body=body))
     if vision and sees:  # whole on every rank, and as stored: producers leave it unquantized too
         as_stored = replace(weights.quantization, on_load=None)
         model.vision = vision.build_tower(whole, Weights(weights.reader, as_stored))
@@ -160,7 +159,8 @@ def _text_config(whole: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def _mixture_of(config: PreTrainedConfig) -> Mixture | None:
-    return _MIXTURES[config.model_type](config) if config.model_type in _MIXTURES else None
+    describe = FAMILIES[config.model_type].mixture
+    return describe(config) if describe else None
 
 
 def _attention_weights(config: PreTrainedConfig) -> int:
