@@ -22,6 +22,7 @@ from tokenmill.kernels.launch import (
     tl,
     uses_triton,
 )
+from tokenmill.kernels.rows import RowSplit, row_place
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -149,36 +150,14 @@ def store_scaled(out_ptrs: Block, x: Block, mask: Block, scale: Block) -> None:
     tl.store(out_ptrs, x, mask=mask)
 
 
-@dataclass(frozen=True)
-class RowSplit:
-    """How a kernel that ends in `store_row` shares [tokens, width] among its programs."""
+def split_for(width: int, wanted: Fp8Input | None, *, whole: bool = False) -> RowSplit:
+    """For a kernel that ends in `store_row`.
 
-    width: int
-    block: int  # the channels of one program
-    span: int  # the channels under one fitted scale; 0 if none is fitted
-
-    @classmethod
-    def choose(cls, width: int, wanted: Fp8Input | None, *, whole: bool = False) -> RowSplit:
-        """With `whole`, a program takes all of a token, as it must to fit one scale to it."""
-        row, group = next_power_of_2(width), group_within(wanted, width)
-        span = (group or row) if is_per_token(wanted) else 0
-        return cls(width, row if whole else max(span, min(row, 2048)), span)
-
-    def grid(self, tokens: int) -> tuple[int]:
-        return (tokens * cdiv(self.width, self.block),)
-
-    @property
-    def arguments(self) -> dict[str, int]:
-        warps = min(max(self.block // 512, 1), 16)
-        return {"WIDTH": self.width, "BLOCK": self.block, "SPAN": self.span, "num_warps": warps}
-
-
-@kernel()
-def row_place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Block:
-    """This program's token and channels, under a `RowSplit`."""
-    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    token = (tl.program_id(0) // blocks).to(tl.int64)
-    return token, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    With `whole`, a program takes all of a token, as it must to fit one scale to it.
+    """
+    row, group = next_power_of_2(width), group_within(wanted, width)
+    span = (group or row) if is_per_token(wanted) else 0
+    return RowSplit(width, row if whole else max(span, min(row, 2048)), span)
 
 
 @kernel()
@@ -231,6 +210,6 @@ def quantize(x: Activation, wanted: Fp8Input | None) -> Activation:
         return quantize_reference(x, wanted, x.dtype)
     tokens, width = x.shape
     result, out, scale = empty_activation(tokens, width, wanted, x.dtype, x.device)
-    split = RowSplit.choose(width, wanted)
+    split = split_for(width, wanted)
     launch(_quantize_kernel, split.grid(tokens), x.contiguous(), out, scale, **split.arguments)
     return result

@@ -9,11 +9,10 @@ from torch import Tensor
 from tokenmill.kernels.fp8 import (
     Activation,
     Fp8Input,
-    RowSplit,
     empty_activation,
     load_scale,
     quantize_reference,
-    row_place,
+    split_for,
     store_row,
     store_scaled,
 )
@@ -26,6 +25,7 @@ from tokenmill.kernels.launch import (
     tl,
     uses_triton,
 )
+from tokenmill.kernels.rows import row_place
 
 
 def rms_norm_reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -85,7 +85,7 @@ def add_rms_norm(
     tokens, width = x.shape
     stream = x if residual is None else torch.empty_like(residual)
     result, out, scale = empty_activation(tokens, width, wanted, x.dtype, x.device)
-    split = RowSplit.choose(width, wanted, whole=True)
+    split = split_for(width, wanted, whole=True)
     launch(
         _add_rms_norm_kernel,
         split.grid(tokens),

@@ -8,10 +8,9 @@ from torch import Tensor
 from tokenmill.kernels.fp8 import (
     Activation,
     Fp8Input,
-    RowSplit,
     empty_activation,
     quantize_reference,
-    row_place,
+    split_for,
     store_row,
 )
 from tokenmill.kernels.launch import (
@@ -25,6 +24,7 @@ from tokenmill.kernels.launch import (
     tl,
     uses_triton,
 )
+from tokenmill.kernels.rows import row_place
 
 
 def swiglu_reference(gate_up: Tensor, wanted: Fp8Input | None = None) -> Activation:
@@ -70,6 +70,6 @@ def swiglu(gate_up: Tensor, wanted: Fp8Input | None = None) -> Activation:
     assert gate_up.is_contiguous()
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     result, out, scale = empty_activation(tokens, width, wanted, gate_up.dtype, gate_up.device)
-    split = RowSplit.choose(width, wanted)
+    split = split_for(width, wanted)
     launch(_swiglu_kernel, split.grid(tokens), gate_up, out, scale, **split.arguments)
     return result

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from tokenmill.kernels.fp8 import RowSplit, row_place
 from tokenmill.kernels.launch import (
     Pointer,
     await_inputs,
@@ -14,6 +13,7 @@ from tokenmill.kernels.launch import (
     tl,
     uses_triton,
 )
+from tokenmill.kernels.rows import RowSplit, row_place
 
 
 def combine_reference(
@@ -73,7 +73,7 @@ def combine(
     assert results.is_contiguous() and (shared is None or shared.is_contiguous())
     (tokens, choices), width = slots.shape, results.shape[1]
     out = results.new_empty(tokens, width)
-    split = RowSplit(width, block=1024, span=0)
+    split = RowSplit(width, block=1024)
     launch(
         _combine_kernel,
         split.grid(tokens),

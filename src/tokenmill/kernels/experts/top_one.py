@@ -12,10 +12,9 @@ from tokenmill.kernels.experts.routing import TAKEN, Routing, choose_experts_ref
 from tokenmill.kernels.fp8 import (
     Activation,
     Fp8Input,
-    RowSplit,
     empty_activation,
     quantize_reference,
-    row_place,
+    split_for,
     store_row,
 )
 from tokenmill.kernels.launch import (
@@ -29,6 +28,7 @@ from tokenmill.kernels.launch import (
     tl,
     uses_triton,
 )
+from tokenmill.kernels.rows import row_place
 
 TOP_ONE = Routing(1, "sigmoid", normalize=False, weighs_inputs=True)
 MOST_TOKENS = 8  # the shortest tile of pairs, so that the shared expert is read once
@@ -155,7 +155,7 @@ def route_top_one(
         order, counts = slots.new_empty(groups.pairs), slots.new_empty(groups.num_slots)
         groups = replace(groups, order=order, counts=counts)
     result, out, scale = empty_activation(groups.pairs, width, wanted, x.dtype, x.device)
-    split = RowSplit.choose(width, wanted)
+    split = split_for(width, wanted)
     launch(
         _route_top_one_kernel,
         split.grid(groups.pairs),

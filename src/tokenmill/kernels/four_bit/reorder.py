@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from tokenmill.kernels.fp8 import RowSplit, row_place
 from tokenmill.kernels.launch import Pointer, await_inputs, kernel, launch, release_next, tl
+from tokenmill.kernels.rows import RowSplit, row_place
 
 
 @kernel()
@@ -34,7 +34,7 @@ def reorder_inputs(x: Tensor, orders: Tensor, slots: Tensor) -> Tensor:
     assert x.is_contiguous() and orders.is_contiguous()
     pairs, width = slots.numel(), x.shape[1]
     out = x.new_empty(pairs, width)
-    split = RowSplit(width, block=512, span=0)
+    split = RowSplit(width, block=512)
     launch(
         _reorder_inputs_kernel,
         split.grid(pairs),
