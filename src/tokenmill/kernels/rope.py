@@ -79,6 +79,11 @@ def rotation_at(positions: Tensor, frequencies: Tensor, axes: Tensor | None, gai
     return out
 
 
+def sorted_into_halves(heads: Tensor) -> Tensor:
+    """Of heads whose pairs are neighbours: the first of each pair, then the second."""
+    return torch.cat([heads[..., 0::2], heads[..., 1::2]], dim=-1)
+
+
 def rotated_reference(heads: Tensor, rotation: Tensor) -> Tensor:
     """Float32 [tokens, heads, head size]."""
     cos, sin = rotation[:, None].chunk(2, dim=-1)
@@ -90,6 +95,25 @@ def rotated_reference(heads: Tensor, rotation: Tensor) -> Tensor:
 def load_halves(ptrs: Block, mask: Block, HALF: tl.constexpr) -> Block:
     low = tl.load(ptrs, mask=mask, other=0.0).to(tl.float32)
     return low, tl.load(ptrs + HALF, mask=mask, other=0.0).to(tl.float32)
+
+
+@kernel()
+def load_pairs(
+    heads_ptrs: Block,
+    is_head: Block,
+    HALF: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    NEIGHBOURS: tl.constexpr,
+) -> Block:
+    """For a column of heads: the first of each pair, and the second."""
+    if NEIGHBOURS:
+        dims = tl.arange(0, 2 * BLOCK_HALF)[None, :]
+        whole = tl.load(heads_ptrs + dims, mask=is_head & (dims < 2 * HALF), other=0.0)
+        low, high = tl.split(tl.reshape(whole.to(tl.float32), (is_head.shape[0], BLOCK_HALF, 2)))
+    else:
+        dims = tl.arange(0, BLOCK_HALF)[None, :]
+        low, high = load_halves(heads_ptrs + dims, is_head & (dims < HALF), HALF)
+    return low, high
 
 
 @kernel()

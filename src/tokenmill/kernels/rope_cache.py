@@ -23,7 +23,7 @@ from tokenmill.kernels.launch import (
 )
 from tokenmill.kernels.norm import rms_norm_reference
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
-from tokenmill.kernels.rope import load_halves, rotated_reference
+from tokenmill.kernels.rope import load_halves, load_pairs, rotated_reference, sorted_into_halves
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def rope_and_cache_reference(
     heads = [all_heads.shape[1] - 2 * kv.kv_heads, kv.kv_heads]
     query_key, value = all_heads.split_with_sizes([sum(heads), kv.kv_heads], dim=1)
     if positioning.pairs == "neighbours":
-        query_key = torch.cat([query_key[..., 0::2], query_key[..., 1::2]], dim=-1)
+        query_key = sorted_into_halves(query_key)
     if norms is not None:
         weight = torch.cat([norms.query.expand(heads[0], -1), norms.key.expand(heads[1], -1)])
         query_key = rms_norm_reference(query_key, weight, norms.eps)
@@ -103,25 +103,6 @@ def rope_and_cache_reference(
     write_reference(key, slots, kv.keys, kv.key_scale, kv.key_token_scales)
     write_reference(value, slots, kv.values, kv.value_scale, kv.value_token_scales)
     return query.to(qkv.dtype)
-
-
-@kernel()
-def _load_pairs(
-    heads_ptrs: Block,
-    is_head: Block,
-    HALF: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
-    PAIRS: tl.constexpr,
-) -> Block:
-    """For a column of heads: the first of each pair, and the second."""
-    if PAIRS == "neighbours":
-        dims = tl.arange(0, 2 * BLOCK_HALF)[None, :]
-        whole = tl.load(heads_ptrs + dims, mask=is_head & (dims < 2 * HALF), other=0.0)
-        low, high = tl.split(tl.reshape(whole.to(tl.float32), (is_head.shape[0], BLOCK_HALF, 2)))
-    else:
-        dims = tl.arange(0, BLOCK_HALF)[None, :]
-        low, high = load_halves(heads_ptrs + dims, is_head & (dims < HALF), HALF)
-    return low, high
 
 
 @kernel()
@@ -203,8 +184,9 @@ def _rope_cache_kernel(
     size: tl.constexpr = 2 * HALF
     source = qkv_ptr + token * ((HEADS + 2 * KV_HEADS) * size)
     keys, is_key = source + (HEADS + kv_heads) * size, kv_heads < KV_HEADS
-    q_low, q_high = _load_pairs(source + heads * size, heads < HEADS, HALF, BLOCK_HALF, PAIRS)
-    k_low, k_high = _load_pairs(keys, is_key, HALF, BLOCK_HALF, PAIRS)
+    neighbours: tl.constexpr = PAIRS == "neighbours"
+    q_low, q_high = load_pairs(source + heads * size, heads < HEADS, HALF, BLOCK_HALF, neighbours)
+    k_low, k_high = load_pairs(keys, is_key, HALF, BLOCK_HALF, neighbours)
     v_low, v_high = load_halves(keys + KV_HEADS * size + dims, is_key & (dims < HALF), HALF)
     if query_norm_ptr is not None:
         q_low, q_high = _norm(q_low, q_high, query_norm_ptr, eps, HALF)

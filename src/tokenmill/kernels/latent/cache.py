@@ -36,6 +36,7 @@ from tokenmill.kernels.launch import (
 )
 from tokenmill.kernels.norm import rms_norm_reference
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
+from tokenmill.kernels.rope import load_pairs, rotated_reference, sorted_into_halves
 from tokenmill.kernels.rope_cache import store_halves, write_reference, written_slots
 
 HEADS_PER_PROGRAM = 32
@@ -54,10 +55,7 @@ class LatentNorm:
 
 
 def _rotate_reference(x: Tensor, rotation: Tensor, interleaved: bool) -> Tensor:
-    x = x.float()
-    cos, sin = rotation[:, None].chunk(2, dim=-1)
-    low, high = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    return rotated_reference(sorted_into_halves(x) if interleaved else x, rotation)
 
 
 def cache_latents_reference(
@@ -85,16 +83,7 @@ def _load_rotated(
     ptrs: Block, live: Block, cos: Block, sin: Block, HALF: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> Block:
     """From a column of pointers to the first channels -> the two members of each pair."""
-    BLOCK_HALF: tl.constexpr = cos.shape[1]
-    if INTERLEAVED:
-        dims = tl.arange(0, 2 * BLOCK_HALF)[None, :]
-        x = tl.load(ptrs + dims, mask=live & (dims < 2 * HALF), other=0.0)
-        low, high = tl.split(tl.reshape(x, (ptrs.shape[0], BLOCK_HALF, 2)))
-    else:
-        dims = tl.arange(0, BLOCK_HALF)[None, :]
-        low = tl.load(ptrs + dims, mask=live & (dims < HALF), other=0.0)
-        high = tl.load(ptrs + HALF + dims, mask=live & (dims < HALF), other=0.0)
-    low, high = low.to(tl.float32), high.to(tl.float32)
+    low, high = load_pairs(ptrs, live, HALF, cos.shape[1], INTERLEAVED)
     return low * cos - high * sin, high * cos + low * sin
 
 
