@@ -45,9 +45,7 @@ class AttentionSite(Site):
 
     def splitting(self, weights: Weights) -> Weights:
         """Heads that cannot be shared evenly stay whole on every rank."""
-        heads, ranks = self.heads, weights.ranks.count
-        is_uneven = heads.query % ranks or (heads.kv % ranks and ranks % heads.kv)
-        return unsplit(weights) if is_uneven else weights
+        return weights if self.heads.can_be_shared(weights.ranks.count) else unsplit(weights)
 
     def own_columns(self, weights: Weights) -> list[slice]:
         counts = self.heads.query, self.heads.kv, self.heads.kv

@@ -18,7 +18,7 @@ from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
 from tokenmill.kernels.rope_cache import PLAIN_ROPE, HeadNorms, Positioning, rope_and_cache
 from tokenmill.layers.batch import Batch
 from tokenmill.layers.linear import Linear
-from tokenmill.layers.split import own_heads
+from tokenmill.layers.split import can_share_heads, own_heads
 from tokenmill.layers.weights import Weights
 from tokenmill.parallel.ranks import Ranks
 from tokenmill.quant.kv_scales import read_kv_scales
@@ -45,6 +45,10 @@ class Heads:
                 "second number must divide the first, and the size be even and at most 256"
             )
         return cls(query, kv, size)
+
+    def can_be_shared(self, ranks: int) -> bool:
+        suits_queries = can_share_heads(self.query, ranks)
+        return suits_queries and can_share_heads(self.kv, ranks, can_repeat=True)
 
     def own(self, ranks: Ranks) -> Self:
         query, kv = (len(own_heads(ranks, count)) for count in (self.query, self.kv))

@@ -21,6 +21,11 @@ class Outputs:
     own: Rows
 
 
+def can_share_heads(count: int, ranks: int, *, can_repeat: bool = False) -> bool:
+    """Evenly. KV heads can repeat, on several ranks each."""
+    return count % ranks == 0 or (can_repeat and ranks % count == 0)
+
+
 def own_heads(ranks: Ranks, count: int) -> range:
     """Where there are fewer heads than ranks, neighbours hold the same one."""
     first = ranks.index * count // ranks.count

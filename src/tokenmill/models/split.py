@@ -10,6 +10,7 @@ from tokenmill.errors import SettingsError
 from tokenmill.kernels.fp4 import BLOCK
 from tokenmill.kernels.latent.widths import Widths
 from tokenmill.layers.attention import Heads
+from tokenmill.layers.split import can_share_heads
 from tokenmill.models.moe import Mixture, dense_inner
 from tokenmill.quant.description import Quantization
 
@@ -21,7 +22,7 @@ class _Heads:
     can_repeat: bool = False
 
     def fault(self, ranks: int) -> str | None:
-        if self.count % ranks == 0 or (self.can_repeat and ranks % self.count == 0):
+        if can_share_heads(self.count, ranks, can_repeat=self.can_repeat):
             return None
         return f"its {self.count} {self.title} cannot be shared evenly"
 

@@ -74,7 +74,7 @@ class HeadFactory:
 
     def _check_split(self, ranks: int) -> None:
         heads, inner = Heads.from_config(self.config.layer), self.config.inner_size
-        if heads.query % ranks or inner % ranks or (heads.kv % ranks and ranks % heads.kv):
+        if inner % ranks or not heads.can_be_shared(ranks):
             raise SettingsError(
                 f"tensor_parallel_size is {ranks}, but the draft head {self._name!r} has "
                 f"{heads.query} query heads, {heads.kv} KV heads and an MLP of {inner}, which "
