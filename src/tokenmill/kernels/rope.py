@@ -42,7 +42,7 @@ def _rotation_kernel(
     BLOCK_HALF: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Its result is part of the step's layout, so it does not release the next kernel."""
+    """It never releases the next kernel, so that all the layers find the step's layout written."""
     token, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_HALF)
     inside = pairs < HALF
     frequencies = tl.load(frequencies_ptr + pairs, mask=inside, other=0.0)

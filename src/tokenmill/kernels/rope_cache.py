@@ -177,10 +177,10 @@ def _rope_cache_kernel(
     page = tl.load(page_table_ptr + row * table_stride + position // PAGE_SIZE, mask=row >= 0)
     slots = (page.to(tl.int64) * KV_HEADS + kv_heads) * PAGE_SIZE + position % PAGE_SIZE
     live = (kv_heads < KV_HEADS) & (row >= 0)
-    if PAIRS is not None:
-        cos, sin = load_halves(rotation_ptr + token * (2 * HALF) + dims, dims < HALF, HALF)
     await_inputs(CHAINED)
 
+    if PAIRS is not None:
+        cos, sin = load_halves(rotation_ptr + token * (2 * HALF) + dims, dims < HALF, HALF)
     size: tl.constexpr = 2 * HALF
     source = qkv_ptr + token * ((HEADS + 2 * KV_HEADS) * size)
     keys, is_key = source + (HEADS + kv_heads) * size, kv_heads < KV_HEADS

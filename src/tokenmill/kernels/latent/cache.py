@@ -36,7 +36,7 @@ from tokenmill.kernels.launch import (
 )
 from tokenmill.kernels.norm import rms_norm_reference
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
-from tokenmill.kernels.rope import load_pairs, rotated_reference, sorted_into_halves
+from tokenmill.kernels.rope import load_halves, load_pairs, rotated_reference, sorted_into_halves
 from tokenmill.kernels.rope_cache import store_halves, write_reference, written_slots
 
 HEADS_PER_PROGRAM = 32
@@ -137,11 +137,10 @@ def _latent_cache_kernel(
     row = tl.load(rows_ptr + token).to(tl.int64)
     position = tl.load(positions_ptr + token)
     page = tl.load(page_table_ptr + row * table_stride + position // PAGE_SIZE, mask=row >= 0)
-    cos = tl.load(rotation_ptr + token * (2 * HALF) + pairs, mask=pairs < HALF, other=0.0)
-    sin = tl.load(rotation_ptr + token * (2 * HALF) + HALF + pairs, mask=pairs < HALF, other=0.0)
     await_inputs(CHAINED)
     release_next(CHAINED)
 
+    cos, sin = load_halves(rotation_ptr + token * (2 * HALF) + pairs, pairs < HALF, HALF)
     if tl.program_id(1) > 0:
         heads = (tl.program_id(1) - 1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         query_ptrs = query_ptr + token * QUERY_STRIDE + heads * (PLAIN + 2 * HALF) + PLAIN
