@@ -108,6 +108,24 @@ def test_awkward_heads_and_pages(heads, page_size, kernel_device):
     step.check_kernels()
 
 
+@pytest.mark.parametrize(
+    "cache, window, heads, page_size",
+    [
+        ("fixed scales", None, (4, 1, 128), 32),
+        ("fixed scales", Window(45), (9, 1, 34), 64),
+        ("token scales", chunks_of(40), (6, 2, 80), 32),
+        ("token scales", None, (2, 2, 16), 8),
+    ],
+    ids=str,
+)
+def test_many_decodes_from_fp8(cache, window, heads, page_size, kernel_device):
+    """Values of 32 channels or more travel in pairs, and a tile may lie within one page."""
+    options = {"window": window, "page_size": page_size}
+    Step(
+        [1, 32, 33, 97, 300], [], torch.float16, kernel_device, cache, heads, **options
+    ).check_kernels()
+
+
 @pytest.mark.parametrize("output", OUTPUT_FORMATS[1:])
 def test_quantized_output(output, kernel_device):
     step = Step([5, 600], [(0, 20)], torch.float16, kernel_device, heads=(6, 2, 32))

@@ -45,7 +45,7 @@ def choose_tiles(query: Tensor, kv: PagedKV) -> Tiles:
         return Tiles(keys=64, stages=3, warps=4)
     # A single warp never waits at a barrier. FP8 tiles are small, and want a second one in flight.
     if is_fp8:
-        return Tiles(keys=32, stages=5, warps=1, registers=224)
+        return Tiles(keys=32, stages=5, warps=1)
     return Tiles(keys=32, stages=3, warps=1)
 
 
@@ -114,6 +114,7 @@ def _decode_attention_kernel(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     PREFETCHES: tl.constexpr,
+    PAIRED: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -154,7 +155,8 @@ def _decode_attention_kernel(
         state = attend_range(
             state, query, None, start, stop,
             pages_ptr, keys_ptr, values_ptr, key_token_scales_ptr, value_token_scales_ptr,
-            score_scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, WINDOW, SOFTCAP, BLOCK_N, MASKED=True,
+            score_scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, WINDOW, SOFTCAP, BLOCK_N,
+            MASKED=True, PAIRED=PAIRED,
         )  # fmt: skip
         if sinks_ptr is not None:  # in the first split alone, so that the merge counts them once
             state = add_sinks(state, tl.load(sinks_ptr + heads, is_head & (split == 0), -1e30))
@@ -205,7 +207,8 @@ def decode_attention(
         work.partial_weights,
         work.arrivals,
         BLOCK_GROUP=block_group,
-        BLOCK_M=max(16, block_group),
+        BLOCK_M=max(8, block_group),  # tensor cores take 16 rows, but half can stay unread
+        PAIRED=kv.values.itemsize == 1 and kv.head_size >= 32,
         PREFETCHES=len(query) <= LONE_TOKENS,
         **shared_arguments(query, kv, places, scoring),
         **choose_tiles(query, kv).arguments(kv.head_size),

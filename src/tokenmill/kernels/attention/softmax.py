@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from tokenmill.kernels.attention.scoring import Scoring
-from tokenmill.kernels.e4m3 import kernel_view, to_float16, widen
+from tokenmill.kernels.e4m3 import kernel_view, to_float16, widen, widen_pairs
 from tokenmill.kernels.launch import Block, Pointer, kernel, next_power_of_2, tl
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
 
@@ -88,6 +88,38 @@ def find_slots(
 
 
 @kernel()
+def _load_rows(
+    cache_ptr: Pointer, slots: Block, live: Block, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> Block:
+    dims = tl.arange(0, BLOCK)[None, :]
+    inside = live[:, None] if BLOCK == SIZE else live[:, None] & (dims < SIZE)
+    return tl.load(cache_ptr + slots[:, None] * SIZE + dims, mask=inside, other=0.0)
+
+
+@kernel()
+def _load_values(
+    values_ptr: Pointer,
+    slots: Block,
+    live: Block,
+    query: Block,
+    SIZE: tl.constexpr,
+    PAIRED: tl.constexpr,
+) -> Block:
+    """Whole, or as their even and their odd channels.
+
+    The dot takes them transposed, which shared memory offers only for 16-bit elements. So FP8 codes
+    that travel in pairs save a load for each.
+    """
+    if PAIRED:
+        pairs_ptr = values_ptr.to(tl.pointer_type(tl.int16))
+        pairs = _load_rows(pairs_ptr, slots, live, SIZE // 2, query.shape[1] // 2)
+        pieces = widen_pairs(pairs, query.dtype, values_ptr.dtype.element_ty != tl.uint8)
+    else:
+        pieces = (widen(_load_rows(values_ptr, slots, live, SIZE, query.shape[1]), query.dtype),)
+    return pieces
+
+
+@kernel()
 def begin_softmax(query: Block, keys_ptr: Pointer) -> Block:
     """The query as the tensor cores take it, and an empty (sum, largest score, denominator)."""
     if keys_ptr.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16:
@@ -118,6 +150,7 @@ def attend_range(
     SOFTCAP: tl.constexpr,
     BLOCK_N: tl.constexpr,
     MASKED: tl.constexpr,
+    PAIRED: tl.constexpr = False,
 ) -> Block:
     """Fold keys start..stop of KV head `program_id(0)` into `state`. No other slot is loaded.
 
@@ -125,7 +158,9 @@ def attend_range(
     `score_scale` takes a product to a power of 2: the softmax's, or with a SOFTCAP, the tanh's.
     """
     total, largest, denominator = state
-    dims = tl.arange(0, query.shape[1])[None, :]
+    totals: Block = (total,)
+    if PAIRED:
+        totals = total.reshape(total.shape[0], total.shape[1] // 2, 2).split()
     to_exponent = score_scale if SOFTCAP is None else SOFTCAP
     for tile in range(start // BLOCK_N, tl.cdiv(stop, BLOCK_N)):
         key_positions = tile * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -133,13 +168,13 @@ def attend_range(
             live = (key_positions >= start) & (key_positions < stop)
         else:
             live = tl.full((BLOCK_N,), True, tl.int1)
-        slots = find_slots(pages_ptr, key_positions, live, KV_HEADS, PAGE_SIZE)
-        offsets = slots[:, None] * HEAD_SIZE + dims
-        inside = live[:, None]
-        if query.shape[1] != HEAD_SIZE:
-            inside &= dims < HEAD_SIZE
-        keys = widen(tl.load(keys_ptr + offsets, mask=inside, other=0.0), query.dtype)
-        values = widen(tl.load(values_ptr + offsets, mask=inside, other=0.0), query.dtype)
+        if PAGE_SIZE % BLOCK_N == 0:  # within one page
+            slots = find_slots(pages_ptr, tile * BLOCK_N, True, KV_HEADS, PAGE_SIZE)
+            slots += tl.arange(0, BLOCK_N)
+        else:
+            slots = find_slots(pages_ptr, key_positions, live, KV_HEADS, PAGE_SIZE)
+        keys = widen(_load_rows(keys_ptr, slots, live, HEAD_SIZE, query.shape[1]), query.dtype)
+        values = _load_values(values_ptr, slots, live, query, HEAD_SIZE, PAIRED)
 
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
         if key_token_scales_ptr is not None:
@@ -163,10 +198,14 @@ def attend_range(
             # 448 times a scale is its token's largest value, which float16 holds well.
             peaks = 448.0 * tl.load(value_token_scales_ptr + slots, mask=live, other=0.0)
             weights *= tl.minimum(peaks, 65504.0)[None, :]
-        # Tensor cores truncate as they add, so a sum kept in them would drift low, by 8e-4 over
-        # 131,072 keys. Triton would fold a plain + back into the dot.
-        product = tl.dot(weights.to(query.dtype), values, input_precision="ieee")
-        total = tl.fma(total, fade[:, None], product)
+        added: Block = ()
+        for piece in tl.static_range(len(values)):
+            # Tensor cores truncate as they add, so a sum kept in them would drift low, by 8e-4
+            # over 131,072 keys. Triton would fold a plain + back into the dot.
+            product = tl.dot(weights.to(query.dtype), values[piece], input_precision="ieee")
+            added += (tl.fma(totals[piece], fade[:, None], product),)
+        totals = added
+    total = tl.join(totals[0], totals[1]).reshape(total.shape) if PAIRED else totals[0]
     return total, largest, denominator
 
 
