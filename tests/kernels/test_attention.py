@@ -118,11 +118,12 @@ def test_awkward_heads_and_pages(heads, page_size, kernel_device):
     ],
     ids=str,
 )
-def test_many_decodes_from_fp8(cache, window, heads, page_size, kernel_device):
+@pytest.mark.parametrize("more", [0, 60])
+def test_many_decodes_from_fp8(cache, window, heads, page_size, more, kernel_device):
     """Values of 32 channels or more travel in pairs, and a tile may lie within one page."""
     options = {"window": window, "page_size": page_size}
     Step(
-        [1, 32, 33, 97, 300], [], torch.float16, kernel_device, cache, heads, **options
+        [1, 32, 33, 97, 300, *[2] * more], [], torch.float16, kernel_device, cache, heads, **options
     ).check_kernels()
 
 

@@ -1,5 +1,6 @@
 """Graphs, padding, and kernels that are all compiled before the engine is ready."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from tests.support.engines import (
     submit,
 )
 from tests.support.tiny_models import write_tiny_model
-from tokenmill.runner.graphs import graph_shapes
+from tokenmill.runner.graphs import StepGraphs, decode_shape, graph_shapes
 
 
 @pytest.mark.parametrize("tokens, sequences", [(2048, 2048), (2048, 5), (7, 32), (1, 1), (0, 8)])
@@ -30,6 +31,26 @@ def test_a_graph_holds_every_step_up_to_the_limit(tokens, sequences):
         most = min(size, sequences)
         assert any(s.tokens >= size and min(s.decodes, s.chunks) >= most for s in shapes)
         assert any(s.decodes >= most and not s.chunks for s in shapes)
+
+
+@pytest.mark.gpu
+def test_capture_outlives_the_garbage_of_earlier_graphs():
+    x, shapes = torch.ones(4, 8, device="cuda"), [decode_shape(4)]
+    earlier = [StepGraphs()]
+    earlier[0].capture(shapes, lambda shape: x + 1)
+
+    def forward(shape):
+        if torch.cuda.is_current_stream_capturing():
+            cycle = [earlier.pop()]
+            cycle.append(cycle)
+            del cycle
+            _ = [[] for _ in range(10 * gc.get_threshold()[0])]  # enough to start a collection
+        return x * 2
+
+    graphs = StepGraphs()
+    graphs.capture(shapes, forward)
+    x.fill_(3)
+    assert graphs.replay(shapes[0]).eq(6).all()
 
 
 class PaddedWithoutGraphs:

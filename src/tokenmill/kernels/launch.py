@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,6 +11,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
+
+from tokenmill.garbage import without_collections
 
 try:
     import triton
@@ -135,7 +136,8 @@ def compiling_in_parallel() -> Iterator[list[Any]]:
     compiled: list[Any] = []
     token = _compiling.set(compiled)
     try:
-        with _without_collections(), ThreadPoolExecutor() as pool:
+        # In some releases of Python, `ast.parse` fails if a collection switches threads in it.
+        with without_collections(), ThreadPoolExecutor() as pool:
             with triton.AsyncCompileMode(pool):
                 yield compiled
             compiled[:] = {each.result() if hasattr(each, "result") else each for each in compiled}
@@ -144,18 +146,6 @@ def compiling_in_parallel() -> Iterator[list[Any]]:
             list(pool.map(lambda each: build_launcher(each.src, each.metadata), compiled))
     finally:
         _compiling.reset(token)
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """In some releases of Python, one can switch threads inside `ast.parse`, which then fails."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @kernel()

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from tokenmill.garbage import without_collections
 from tokenmill.runner.inputs import StepShape
 
 
@@ -60,7 +61,8 @@ class StepGraphs:
             return
         pool, stream = self._arena.pool_and_stream
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        # A collection could destroy an earlier engine's graphs, and that spoils a capture.
+        with torch.cuda.stream(stream), without_collections():
             self._output = forward(shapes[0])  # also gives cuBLAS its workspace on this stream
             stream.synchronize()
             torch.cuda.empty_cache()

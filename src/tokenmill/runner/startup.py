@@ -1,5 +1,6 @@
 """From settings to a warm runner: load, compile, measure, size the cache, capture."""
 
+import gc
 import logging
 from collections.abc import Callable
 from contextlib import suppress
@@ -118,6 +119,8 @@ def _start_on_gpu(
     ranks: Ranks,
     timer: PhaseTimer,
 ) -> Started:
+    if memory.held_bytes():
+        gc.collect()  # an earlier engine's memory, if freed later, would upset the measurements
     before = memory.held_bytes()
     loaded = load()
     team, layout = loaded.team, loaded.layout

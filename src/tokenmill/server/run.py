@@ -12,12 +12,12 @@ import uvloop
 
 from tokenmill.config.serving import ServerSettings
 from tokenmill.config.settings import Settings
-from tokenmill.engine.process.garbage import settle_garbage
 from tokenmill.engine.process.parent import EngineProcess
 from tokenmill.engine.router import Router
 from tokenmill.engine.sequencer import Sequencer
 from tokenmill.engine.traits import ModelTraits
 from tokenmill.errors import RequestError
+from tokenmill.garbage import settle_garbage
 from tokenmill.server.app import build_app
 from tokenmill.server.limits import FILES_HELD
 from tokenmill.server.listening import Listener

@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from tokenmill.config.settings import Settings
-from tokenmill.engine.process.garbage import settle_garbage
 from tokenmill.engine.process.inbox import Inbox
 from tokenmill.engine.process.lifetime import die_with_parent, inherited_sockets, kill_own_group
 from tokenmill.engine.process.logs import forward_log
@@ -31,6 +30,7 @@ from tokenmill.engine.process.messages import (
     Stepped,
 )
 from tokenmill.engine.sequencer import each_choice
+from tokenmill.garbage import settle_garbage
 from tokenmill.runner.timing import PhaseTimer
 
 if TYPE_CHECKING:

@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING, NoReturn
 
 from tokenmill.config.settings import Settings
 from tokenmill.engine.process import pulse
-from tokenmill.engine.process.garbage import settle_garbage
 from tokenmill.engine.process.lifetime import die_with_parent, inherited_sockets
 from tokenmill.engine.process.link import Link
 from tokenmill.engine.process.logs import forward_log
 from tokenmill.engine.process.messages import Close, Failed, Logged
 from tokenmill.engine.ranks.messages import Assignment, Progress, Source, ToFollower, busy_at
 from tokenmill.engine.ranks.torchrun import Place
+from tokenmill.garbage import settle_garbage
 from tokenmill.runner.timing import PhaseTimer
 
 if TYPE_CHECKING:

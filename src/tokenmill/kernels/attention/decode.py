@@ -43,9 +43,9 @@ def choose_tiles(query: Tensor, kv: PagedKV) -> Tiles:
         return Tiles(keys=128, stages=1, warps=4)
     if not is_fp8 and tokens <= 256:
         return Tiles(keys=64, stages=3, warps=4)
-    # A single warp never waits at a barrier. FP8 tiles are small, and want a second one in flight.
+    # A single warp never waits at a barrier. FP8 tiles are small, and want several in flight.
     if is_fp8:
-        return Tiles(keys=32, stages=5, warps=1)
+        return Tiles(16, stages=7, warps=1) if tokens <= 64 else Tiles(32, stages=5, warps=1)
     return Tiles(keys=32, stages=3, warps=1)
 
 

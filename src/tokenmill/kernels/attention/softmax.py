@@ -21,14 +21,12 @@ class Tiles:
     keys: int
     stages: int
     warps: int
-    registers: int | None = None  # a limit for each thread, so that more programs fit at once
 
     def arguments(self, head_size: int) -> dict[str, Any]:
         return {
             "HEAD_SIZE": head_size,
             "BLOCK_N": self.keys,
             "BLOCK_D": max(16, next_power_of_2(head_size)),
-            "maxnreg": self.registers,
             "num_stages": self.stages,
             "num_warps": self.warps,
         }
@@ -168,7 +166,7 @@ def attend_range(
             live = (key_positions >= start) & (key_positions < stop)
         else:
             live = tl.full((BLOCK_N,), True, tl.int1)
-        if PAGE_SIZE % BLOCK_N == 0:  # within one page
+        if PAIRED and PAGE_SIZE % BLOCK_N == 0:  # one lookup; 16-bit tiles lose by it
             slots = find_slots(pages_ptr, tile * BLOCK_N, True, KV_HEADS, PAGE_SIZE)
             slots += tl.arange(0, BLOCK_N)
         else:
