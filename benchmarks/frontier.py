@@ -11,7 +11,8 @@ from pathlib import Path
 
 from tables import FRONTIER
 
-from tokenmill.bench.serve.plot import check_plot, draw, save_plot
+from tokenmill.bench.saving import check_plot, save_plot
+from tokenmill.bench.serve.plot import draw
 from tokenmill.errors import TokenmillError
 
 

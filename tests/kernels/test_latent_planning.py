@@ -9,7 +9,6 @@ from tokenmill.kernels import launch
 from tokenmill.kernels.latent.shares import ITEM_KEYS, UNSPLIT, AbsorbedPlanner
 from tokenmill.kernels.latent.slices import SLICE_KEYS, ExpansionPlanner
 from tokenmill.kernels.latent.widths import Widths
-from tokenmill.kernels.transfer import upload
 
 H100 = launch.Hardware(capability=90, processors=132, shared_memory=232_448)
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -31,7 +30,7 @@ def absorbed_planner(heads, has_chunks=False):
 
 
 def expansion_planner(heads=128, device=GPU):
-    return ExpansionPlanner(widths(heads), torch.bfloat16, device, upload)
+    return ExpansionPlanner(widths(heads), torch.bfloat16, device)
 
 
 @pytest.mark.parametrize("heads", [16, 128])

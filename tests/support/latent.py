@@ -10,7 +10,6 @@ from tokenmill.kernels.latent import slices
 from tokenmill.kernels.latent.shares import AbsorbedPlanner
 from tokenmill.kernels.latent.slices import ExpansionPlanner
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
-from tokenmill.kernels.transfer import upload
 
 LATENT_SCALE = 2**-4
 
@@ -66,7 +65,7 @@ def plan_latent_step(kv, widths, dtype, lengths, absorbed=(), expanded=(), paddi
     work, expansion = planner.work(tensor([len(each) for each in tables]), *padded), None
     if expanded:
         first_token = len(lengths) + sum(stop - start for start, stop in absorbed)
-        expansion = ExpansionPlanner(widths, dtype, device, upload).plan(first_token, expanded)
+        expansion = ExpansionPlanner(widths, dtype, device).plan(first_token, expanded)
     return TokenPlaces(tensor(rows), tensor(positions)), work, expansion
 
 

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.bench.saving import check_destinations
-from tokenmill.bench.serve.plot import check_plot, save_plot
+from tokenmill.bench.saving import check_destinations, check_plot, save_plot
 from tokenmill.cli.flags import count_flag, file_flag
 from tokenmill.cli.terminal import show
 from tokenmill.config.saving import replace_file

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from tokenmill.bench.driver import bench_sampling
-from tokenmill.bench.saving import check_destinations, save_report
-from tokenmill.bench.serve.plot import check_plot, draw, save_plot
+from tokenmill.bench.saving import check_destinations, check_plot, save_plot, save_report
+from tokenmill.bench.serve.plot import draw
 from tokenmill.bench.serve.target import Target
 from tokenmill.bench.serve.text import format_report
 from tokenmill.bench.workload import FEWEST_SERVED, SERVED_PER_SLOT, UNLIMITED_SERVED, has_images

@@ -7,7 +7,6 @@ import torch
 from tokenmill.kernels.attention.work import AttentionPlanner
 from tokenmill.kernels.latent.shares import AbsorbedPlanner
 from tokenmill.kernels.latent.slices import ExpansionPlanner
-from tokenmill.kernels.transfer import upload
 from tokenmill.layers.attention import CacheSpec
 from tokenmill.layers.latent_attention import LatentCacheSpec
 
@@ -28,5 +27,5 @@ def make_planners(spec: CacheSpec, dtype: torch.dtype, device: torch.device) -> 
     return Planners(
         AbsorbedPlanner(spec.widths, dtype, spec.dtype, device, has_chunks=False),
         AbsorbedPlanner(spec.widths, dtype, spec.dtype, device, has_chunks=True),
-        ExpansionPlanner(spec.widths, dtype, device, upload),
+        ExpansionPlanner(spec.widths, dtype, device),
     )

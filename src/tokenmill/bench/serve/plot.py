@@ -2,34 +2,14 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.bench.serve.text import concurrency_of
-from tokenmill.config.saving import replace_file
-from tokenmill.errors import FileError, SettingsError
+from tokenmill.errors import FileError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-def check_plot(path: Path) -> None:
-    if path.suffix.lower() not in _SUFFIXES:
-        raise FileError(f"cannot draw {path}: its name must end in one of {', '.join(_SUFFIXES)}")
-    try:
-        import matplotlib.figure  # noqa: F401
-    except ImportError:
-        raise SettingsError("--plot needs matplotlib: pip install matplotlib") from None
-
-
-def save_plot(path: Path, figure: Figure) -> None:
-    image = io.BytesIO()
-    figure.savefig(image, format=path.suffix[1:].lower(), dpi=150)
-    replace_file(path, image.getvalue())
 
 
 def draw(report: Mapping[str, Any]) -> Figure:

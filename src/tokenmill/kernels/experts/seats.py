@@ -28,7 +28,7 @@ class Seats:
     first_turn: int = 0
 
     def form(self) -> tuple[int, int, int]:
-        """What `find_seats` and `take_seats` are compiled for."""
+        """What `find_seats` and `count_load` are compiled for."""
         return self.load.shape[2], self.load.shape[1], self.slots_per_rank
 
     def arguments(self) -> dict[str, Any]:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill.kernels.attention.softmax import Tiles
 from tokenmill.kernels.latent.widths import Widths
 from tokenmill.kernels.launch import Hardware, hardware
+from tokenmill.kernels.transfer import upload
 
 # Besides memory, this bounds how far a sum can drift in the tensor cores: by about 5e-5.
 SLICE_KEYS = 8192
@@ -58,16 +57,8 @@ class _Draft:
 
 
 class ExpansionPlanner:
-    """`upload` takes a table to the device."""
-
-    def __init__(
-        self,
-        widths: Widths,
-        dtype: torch.dtype,
-        device: torch.device,
-        upload: Callable[[NDArray[np.int32], torch.device], Tensor],
-    ) -> None:
-        self._device, self._upload = device, upload
+    def __init__(self, widths: Widths, dtype: torch.dtype, device: torch.device) -> None:
+        self._device = device
         self._tile_tokens, _ = choose_tiles(dtype, hardware(device))
         # Multiplications in all heads. Either form projects each new token once.
         self._key_cost = widths.heads * widths.rank * (widths.plain + widths.value)
@@ -127,7 +118,7 @@ class ExpansionPlanner:
         """One copy for all tables. A row is 16 bytes, so each of them stays aligned."""
         tables = [table for draft in drafts for table in (draft.pieces, draft.tiles)]
         rows = np.array([row for table in tables for row in table], dtype=np.int32)
-        views = self._upload(rows, self._device).split_with_sizes([len(each) for each in tables])
+        views = upload(rows, self._device).split_with_sizes([len(each) for each in tables])
         slices = [
             Slice(draft.keys, max(keys for _, _, keys, _ in draft.pieces), pieces, tiles)
             for draft, pieces, tiles in zip(drafts, views[::2], views[1::2], strict=True)
