@@ -44,7 +44,7 @@ def write_inputs(folder):
     (folder / "settings.yaml").write_text("max_model_len: 1024\n")
     for name in ("cat.jpg", "photo.jpg", "before.png", "after.png", "chart.png"):
         shutil.copy(PORTRAIT, folder / name)  # the format is told from the bytes
-    for name in ("letter.txt", "prose.txt"):
+    for name in ("letter.txt", "opticks.txt", "prose.txt"):
         (folder / name).write_text("Dear Ann, the roof is mended, and we come home on Friday.\n")
     for name in ("prompts.txt", "questions.txt"):
         (folder / name).write_text("Question: Is this blue, yes or no? Answer:\n")
