@@ -26,7 +26,6 @@ ONLY_PARSED = {
     r"benchmarks/shapes/": "has billions of weights, if random ones",
     r"Qwen3-8B-AWQ": "has no small twin",
     r"^tokenmill eval (?!.*--dataset-path)": "downloads a data set",
-    r"^tokenmill train-draft small ": "needs a model that was trained on a GPU",
 }
 # Their workloads would take a real model on a CPU from minutes to hours.
 ON_RANDOM_WEIGHTS = re.compile(r"tokenmill (bench|eval|train-draft)|HEAD")

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.bench.test_command import bench  # noqa: F401
+from tests.cli.conftest import tokenmill  # noqa: F401
 from tests.support.drafts import pinned
 from tests.support.servers import COMPLETIONS, serving, wait_until
 from tests.support.tiny_llm import greedy, open_llm, write_tiny_chat_model
