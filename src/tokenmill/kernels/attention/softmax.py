@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from tokenmill.kernels.attention.scoring import Scoring
-from tokenmill.kernels.e4m3 import kernel_view, to_float16, widen, widen_pairs
+from tokenmill.kernels.cache_tiles import load_pieces, load_slots
+from tokenmill.kernels.e4m3 import kernel_view, to_float16, widen
 from tokenmill.kernels.launch import Block, Pointer, kernel, next_power_of_2, tl
 from tokenmill.kernels.paged_kv import PagedKV, TokenPlaces
 
@@ -86,38 +87,6 @@ def find_slots(
 
 
 @kernel()
-def _load_rows(
-    cache_ptr: Pointer, slots: Block, live: Block, SIZE: tl.constexpr, BLOCK: tl.constexpr
-) -> Block:
-    dims = tl.arange(0, BLOCK)[None, :]
-    inside = live[:, None] if BLOCK == SIZE else live[:, None] & (dims < SIZE)
-    return tl.load(cache_ptr + slots[:, None] * SIZE + dims, mask=inside, other=0.0)
-
-
-@kernel()
-def _load_values(
-    values_ptr: Pointer,
-    slots: Block,
-    live: Block,
-    query: Block,
-    SIZE: tl.constexpr,
-    PAIRED: tl.constexpr,
-) -> Block:
-    """Whole, or as their even and their odd channels.
-
-    The dot takes them transposed, which shared memory offers only for 16-bit elements. So FP8 codes
-    that travel in pairs save a load for each.
-    """
-    if PAIRED:
-        pairs_ptr = values_ptr.to(tl.pointer_type(tl.int16))
-        pairs = _load_rows(pairs_ptr, slots, live, SIZE // 2, query.shape[1] // 2)
-        pieces = widen_pairs(pairs, query.dtype, values_ptr.dtype.element_ty != tl.uint8)
-    else:
-        pieces = (widen(_load_rows(values_ptr, slots, live, SIZE, query.shape[1]), query.dtype),)
-    return pieces
-
-
-@kernel()
 def begin_softmax(query: Block, keys_ptr: Pointer) -> Block:
     """The query as the tensor cores take it, and an empty (sum, largest score, denominator)."""
     if keys_ptr.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16:
@@ -171,8 +140,8 @@ def attend_range(
             slots += tl.arange(0, BLOCK_N)
         else:
             slots = find_slots(pages_ptr, key_positions, live, KV_HEADS, PAGE_SIZE)
-        keys = widen(_load_rows(keys_ptr, slots, live, HEAD_SIZE, query.shape[1]), query.dtype)
-        values = _load_values(values_ptr, slots, live, query, HEAD_SIZE, PAIRED)
+        keys = widen(load_slots(keys_ptr, slots, live, HEAD_SIZE, query.shape[1]), query.dtype)
+        values = load_pieces(values_ptr, slots, live, keys.dtype, HEAD_SIZE, keys.shape[1], PAIRED)
 
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
         if key_token_scales_ptr is not None:

@@ -12,7 +12,8 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from tokenmill.kernels.e4m3 import kernel_view, to_float16, widen, widen_pairs
+from tokenmill.kernels.cache_tiles import load_pieces, load_slots
+from tokenmill.kernels.e4m3 import kernel_view, to_float16, widen
 from tokenmill.kernels.latent.hopper.short import _short_attention_kernel
 from tokenmill.kernels.latent.hopper.tall import _tall_attention_kernel
 from tokenmill.kernels.latent.merge import merge_parts
@@ -24,7 +25,6 @@ from tokenmill.kernels.launch import (
     Pointer,
     await_inputs,
     cdiv,
-    hardware,
     kernel,
     launch,
     release_next,
@@ -62,27 +62,6 @@ def _runs(_: PagedKV, places: TokenPlaces, count: int) -> list[tuple[slice, int,
 
 
 @kernel()
-def _load_latents(
-    latents_ptr: Pointer,
-    slots: Block,
-    live: Block,
-    query: Block,
-    RANK: tl.constexpr,
-    HAS_FP8: tl.constexpr,
-) -> Block:
-    """A tile, in as many pieces as `query` has: whole, or in FP8 its even and its odd channels.
-
-    One dot takes the tile as it is and the other transposed, which shared memory offers only for
-    16-bit elements. So FP8 codes travel in pairs.
-    """
-    dims = tl.arange(0, query[0].shape[1])[None, :]
-    WIDTH: tl.constexpr = RANK // len(query)
-    inside = live[:, None] & (dims < WIDTH)
-    tile = tl.load(latents_ptr + slots[:, None] * WIDTH + dims, mask=inside, other=0)
-    return widen_pairs(tile, query[0].dtype, HAS_FP8) if len(query) == 2 else (tile,)
-
-
-@kernel()
 def _attend_latents(
     query: Block,
     rotated: Block,
@@ -100,21 +79,21 @@ def _attend_latents(
     PAGE_SIZE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
-    HAS_FP8: tl.constexpr,
 ) -> Block:
     """Each pair's attention to those of keys start..stop that are not past its position.
 
     Returns float32 [pairs, rank] and log2 of the denominators [pairs]: zero and very low for a
     pair that sees no key. `start` is a multiple of BLOCK_N, and no other slot is loaded.
     """
-    if key_scales_ptr is not None:
+    BLOCK_RANK: tl.constexpr = query.shape[1]
+    PAIRED: tl.constexpr = latents_ptr.dtype.element_ty.primitive_bitwidth == 8
+    if PAIRED:
         if query.dtype == tl.bfloat16:
             query, rotated = to_float16(query), to_float16(rotated)
-        query = query.reshape(query.shape[0], query.shape[1] // 2, 2).split()
+        query = query.reshape(query.shape[0], BLOCK_RANK // 2, 2).split()
         totals: Block = (tl.zeros(query[0].shape, tl.float32), tl.zeros(query[1].shape, tl.float32))
     else:
         query, totals = (query,), (tl.zeros(query.shape, tl.float32),)
-    rope_dims = tl.arange(0, rotated.shape[1])[None, :]
     largest = tl.full(positions.shape, -1e30, tl.float32)
     denominators = tl.zeros((positions.shape[0], BLOCK_N), tl.float32)
     last_seen = tl.minimum(positions, stop - 1)[:, None]
@@ -126,9 +105,8 @@ def _attend_latents(
         else:
             pages = tl.load(pages_ptr + key_positions // PAGE_SIZE, mask=live, other=0).to(tl.int64)
         slots = pages * PAGE_SIZE + key_positions % PAGE_SIZE
-        latents = _load_latents(latents_ptr, slots, live, query, RANK, HAS_FP8)
-        key_ptrs = keys_ptr + slots[:, None] * ROPE + rope_dims
-        keys = tl.load(key_ptrs, mask=live[:, None] & (rope_dims < ROPE), other=0.0)
+        latents = load_pieces(latents_ptr, slots, live, rotated.dtype, RANK, BLOCK_RANK, PAIRED)
+        keys = load_slots(keys_ptr, slots, live, ROPE, rotated.shape[1])
 
         scores = tl.dot(rotated, widen(keys, rotated.dtype).T, input_precision="ieee")
         if key_scales_ptr is not None:
@@ -148,7 +126,7 @@ def _attend_latents(
             product = tl.dot(weights.to(rotated.dtype), latents[piece], input_precision="ieee")
             added += (tl.fma(totals[piece], fade, product),)
         totals = added
-    total = tl.interleave(totals[0], totals[1]) if len(totals) == 2 else totals[0]
+    total = tl.interleave(totals[0], totals[1]) if PAIRED else totals[0]
     denominator = tl.maximum(tl.sum(denominators, axis=1), 1e-30)
     return total * (latent_scale / denominator)[:, None], largest + tl.log2(denominator)
 
@@ -180,7 +158,6 @@ def _absorbed_attention_kernel(
     BLOCK_RANK: tl.constexpr,
     BLOCK_ROPE: tl.constexpr,
     STAGES: tl.constexpr,
-    HAS_FP8: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     dims, rope_dims = tl.arange(0, BLOCK_RANK)[None, :], tl.arange(0, BLOCK_ROPE)[None, :]
@@ -204,7 +181,7 @@ def _absorbed_attention_kernel(
         out, log = _attend_latents(
             query, rotated, position + pairs // HEADS, start, stop,
             pages_ptr, latents_ptr, keys_ptr, key_scales_ptr, score_scale, latent_scale,
-            RANK, ROPE, PAGE_SIZE, BLOCK_N, STAGES, HAS_FP8,
+            RANK, ROPE, PAGE_SIZE, BLOCK_N, STAGES,
         )  # fmt: skip
 
         if part < 0:
@@ -243,6 +220,7 @@ def absorbed_attention(
         "rows_ptr": places.rows,
         "positions_ptr": places.positions,
         "page_table_ptr": kv.page_table,
+        "latents_ptr": kernel_view(kv.values),
         "keys_ptr": kernel_view(kv.keys),
         "key_scales_ptr": kv.key_token_scales,
         "table_stride": kv.page_table.stride(0),
@@ -254,11 +232,9 @@ def absorbed_attention(
     }
     if tiles.is_for_hopper:
         function = _short_attention_kernel if tiles.pairs == 16 else _tall_attention_kernel
-        arguments["latents_ptr"] = kv.values
     else:
         function = _absorbed_attention_kernel
         arguments |= {
-            "latents_ptr": kv.values.view(torch.int16) if kv.values.itemsize == 1 else kv.values,
             "RANK": rank,
             "ROPE": kv.head_size,
             "BLOCK_M": tiles.pairs,
@@ -266,7 +242,6 @@ def absorbed_attention(
             "BLOCK_RANK": 2 * block_for(rank // 2),
             "BLOCK_ROPE": block_for(kv.head_size),
             "STAGES": tiles.stages,
-            "HAS_FP8": hardware(query.device).has_fp8,
         }
     launch(function, (head_blocks, len(work.shares)), query, rotated, out, **arguments)
     merge_parts(parts, logs, work, out)
