@@ -37,6 +37,14 @@ def script(command: str, gpu_gigabytes: int = 80) -> Part:
     return Part((f"{command} --json {{json}}",), gpu_gigabytes)
 
 
+def throughput(input_len: int, output_len: int, requests: int) -> Part:
+    command = (
+        "tokenmill bench throughput {shapes}/llama-3.1-8b-fp8 --load-format dummy "
+        f"--input-len {input_len} --output-len {output_len} --num-requests {requests}"
+    )
+    return Part((f"{command} --report-json {{json}}",))
+
+
 QUANTIZED = {
     "fp8": "--format fp8",
     "fp8-kv": "--format fp8 --kv-cache fp8",
@@ -47,11 +55,13 @@ QUANTIZED = {
 PARTS = {
     "latency": Part(
         (
-            "run.py fp8/ready fp8/batch-1 fp8/prefill fp8/*-at-once fp8/256-top-p --json {json}",
+            "run.py fp8/* --json {json}",
             "frontier.py {json} {folder}/frontier.svg",
         )
     ),
-    "throughput": rows("fp8/8000-requests", "fp8/long-input", "fp8/long-output"),
+    "short": throughput(128, 128, 8000),
+    "long-output": throughput(1000, 1000, 1500),
+    "long-input": throughput(2048, 128, 1000),
     "breakdown": script("breakdown.py"),
     "layers": script("layers.py"),
     "bf16": rows("bf16/*", "transformers/*"),
@@ -60,7 +70,7 @@ PARTS = {
     "scout-nvfp4": rows("scout-nvfp4/batch-1", "scout-nvfp4/prefill"),
     "scout-fp8": rows("scout-fp8/batch-1", "scout-fp8/prefill", gpu_gigabytes=140),
     "autodeploy": rows("autodeploy-fp8/*", "fp8/batch-1", "fp8/1000-requests"),
-    "counting": Part(("counting.py",)),
+    "counting": Part(("counting.py --rounds 5",)),
     "long-prompt": script("long_prompt.py"),
     "images": script("images.py"),
     "draft-cost": script("speculation.py cost --output-len 384"),

@@ -66,9 +66,6 @@ def gpu_table(shapes: Path) -> Table:
         *crowds.values(),
         replace(crowds[256], name="256-top-p", sampling=bench_sampling(0.8, 0.95)),
         many,
-        Workload("8000-requests", 8000 * short),
-        Workload("long-input", 1000 * [(2048, 128)]),
-        Workload("long-output", 1500 * [(1000, 1000)]),
     ]
     fp8_workloads = [alone, crowd, prefill, *(replace(w, on_request=True) for w in closer_look)]
     baseline_workloads = [replace(alone, lengths=short), Workload("batch-512", 512 * short)]
