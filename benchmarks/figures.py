@@ -30,7 +30,7 @@ class Part:
 
 
 def rows(*patterns: str, gpu_gigabytes: int = 80) -> Part:
-    return Part((f"run.py {' '.join(patterns)} --json {{json}}",), gpu_gigabytes)
+    return Part((f"run.py {' '.join(patterns)} --json {{json}} --verbose",), gpu_gigabytes)
 
 
 def script(command: str, gpu_gigabytes: int = 80) -> Part:
@@ -53,12 +53,7 @@ QUANTIZED = {
     "nvfp4-calibrated": "--format nvfp4 --calibration {folder}/opticks-rest.txt",
 }
 PARTS = {
-    "latency": Part(
-        (
-            "run.py fp8/* --json {json}",
-            "frontier.py {json} {folder}/frontier.svg",
-        )
-    ),
+    "latency": Part((*rows("fp8/*").commands, "frontier.py {json} {folder}/frontier.svg")),
     "short": throughput(128, 128, 8000),
     "long-output": throughput(1000, 1000, 1500),
     "long-input": throughput(2048, 128, 1000),
